@@ -1,0 +1,136 @@
+/* Times training steps through the public API, with default options apart from the precision. Prints one JSON line
+ * for each workload, as peers.py does. */
+#include "workload.h"
+
+#include <dlfcn.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { SAMPLES = 7 };
+#define SECONDS_PER_SAMPLE 0.05
+
+static const char help[] =
+    "usage: wick-bench [--workloads FILE] [--precision P] [--device D] [--threads N] [--plan] [WORKLOAD...]\n"
+    "The precision defaults to bf16. --plan prints each step's launches on standard error.\n";
+
+/* The time to the first step counts from when a CUDA context exists, as it does in a program that embeds wick. */
+static void make_context(const char *device) {
+    struct {
+        int (*start)(unsigned), (*retain)(void **, int), (*make_current)(void *);
+    } cuda;
+    void *driver = device && !strcmp(device, "cpu") ? NULL : dlopen("libcuda.so.1", RTLD_NOW), *context;
+    if (!driver) return;
+    memcpy(&cuda,
+           (void *[]){dlsym(driver, "cuInit"), dlsym(driver, "cuDevicePrimaryCtxRetain"),
+                      dlsym(driver, "cuCtxSetCurrent")},
+           sizeof cuda);
+    const char *ordinal = device ? strchr(device, ':') : NULL;
+    if (!cuda.start(0) && !cuda.retain(&context, ordinal ? (int)strtol(ordinal + 1, NULL, 10) : 0))
+        cuda.make_current(context);
+}
+
+static double last_loss(wick_model *model) {
+    wick_metrics metrics;
+    must(wick_last_metrics(model, &metrics));
+    return metrics.loss;
+}
+
+static double time_steps(wick_model *model, const wick_data *data, int64_t batch, int64_t steps) {
+    double start = seconds();
+    must(wick_fit(model, data, &(wick_fit_options){.steps = steps, .batch = batch}));
+    return (seconds() - start) / (double)steps;
+}
+
+static int by_size(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static json_t *rounded(double number, double scale) { return json_measure(round(number * scale) / scale); }
+
+static json_t *measure(const workload *w, const wick_model_options *options, bool shows_plan) {
+    wick_buffer first[2] = {w->arrays[0], w->arrays[1]};
+    if (w->batch < first[0].shape.dims[0]) first[0].shape.dims[0] = first[1].shape.dims[0] = w->batch;
+    make_context(options->device);
+    wick_model *model;
+    double start = seconds();
+    must(wick_model_new(&model, w->graph, options));
+    must(wick_step(model, first, 2));
+    double first_loss = last_loss(model), setup = seconds() - start, times[SAMPLES];
+
+    wick_data *host, *data;
+    must(wick_data_wrap(&host, w->arrays, 2));
+    must(wick_data_upload(&data, host, model));
+    int64_t steps = 2;
+    for (int i = 0; i < 3; i++) steps = (int64_t)fmax(2, SECONDS_PER_SAMPLE / time_steps(model, data, w->batch, steps));
+    for (int i = 0; i < SAMPLES; i++) times[i] = time_steps(model, data, w->batch, steps);
+    qsort(times, SAMPLES, sizeof *times, by_size);
+
+    wick_model_info info;
+    const char *plan;
+    must(wick_get_info(model, &info));
+    must(wick_describe_plan(model, w->batch, &plan));
+    if (shows_plan) fputs(plan, stderr);
+    json_t *result =
+        json_pack("{ss so so so so ss}", "precision", wick_precision_name(info.precision), "us_per_step",
+                  rounded(1e6 * times[SAMPLES / 2], 100), "setup_s", rounded(setup, 1e4), "first_loss",
+                  rounded(first_loss, 1e4), "last_loss", rounded(last_loss(model), 1e4), "device", info.device);
+    wick_data_free(host);
+    wick_data_free(data);
+    wick_model_free(model);
+    return result;
+}
+
+static bool run_workload(const char *name, json_t *spec, const wick_model_options *options, bool shows_plan) {
+    workload w;
+    json_t *line =
+        json_pack("{ss ss ss}", "workload", name, "peer", "wick", "precision", wick_precision_name(options->precision));
+    bool known = workload_make(&w, spec, options->precision == WICK_BF16 ? WICK_BFLOAT16 : WICK_FLOAT32);
+    json_t *result =
+        known ? measure(&w, options, shows_plan) : json_pack("{ss}", "error", "wick has no layers for this family");
+    json_object_update(line, result);
+    json_decref(result);
+    print_json(line);
+    workload_free(&w);
+    return known;
+}
+
+/* In a process of its own, so that no workload starts with another's kernels loaded. */
+static bool run_apart(const char *name, json_t *spec, const wick_model_options *options, bool shows_plan) {
+    int status = 1;
+    pid_t child = fork();
+    if (child == 0) _exit(!run_workload(name, spec, options, shows_plan));
+    return child > 0 && waitpid(child, &status, 0) == child && status == 0;
+}
+
+int main(int argc, char **argv) {
+    wick_model_options options = {.precision = WICK_BF16};
+    const char *path = DEFAULT_WORKLOADS, *name;
+    int64_t threads = 0;
+    bool wants_help = false, shows_plan = false, all_ran = true;
+    int count = parse_options(argc - 1, argv + 1,
+                              (option[]){{"workloads", .text = &path},
+                                         {"precision", .precision = &options.precision},
+                                         {"device", .text = &options.device},
+                                         {"threads", .count = &threads},
+                                         {"plan", .flag = &shows_plan},
+                                         {"help", .flag = &wants_help},
+                                         {0}});
+    if (wants_help) return fputs(help, stdout) == EOF;
+    options.threads = threads > INT32_MAX ? INT32_MAX : (int32_t)threads;
+    json_error_t error;
+    json_t *specs = json_load_file(path, JSON_REJECT_DUPLICATES, &error), *spec;
+    if (!json_is_object(specs))
+        quit(EXIT_FAILURE, "%s: %s", path, specs ? "expected an object of workloads" : error.text);
+    for (int i = 1; i <= count; i++)
+        if (!json_object_get(specs, argv[i])) quit(EXIT_USAGE, "%s has no workload '%s'", path, argv[i]);
+    for (int i = 1; i <= count; i++)
+        all_ran &= run_apart(argv[i], json_object_get(specs, argv[i]), &options, shows_plan);
+    if (!count)
+        json_object_foreach (specs, name, spec) all_ran &= run_apart(name, spec, &options, shows_plan);
+    json_decref(specs);
+    return !all_ran;
+}

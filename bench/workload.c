@@ -1,0 +1,95 @@
+#include "workload.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+static int64_t positive(const json_t *number, const char *what) {
+    if (json_integer_value(number) < 1 || json_integer_value(number) > INT32_MAX)
+        quit(EXIT_FAILURE, "a workload's %s must be a positive whole number", what);
+    return json_integer_value(number);
+}
+
+static int64_t member(const json_t *spec, const char *key) { return positive(json_object_get(spec, key), key); }
+
+static bool is_text(const json_t *json, const char *text) {
+    return json_is_string(json) && !strcmp(json_string_value(json), text);
+}
+
+/* Nearly normal: the sum of four uniform draws. */
+static float draw_normal(uint64_t *state) {
+    uint64_t bits = *state += 0x9E3779B97F4A7C15u;
+    bits = (bits ^ bits >> 31) * 0xBF58476D1CE4E5B9u;
+    bits = (bits ^ bits >> 29) * 0x94D049BB133111EBu;
+    bits ^= bits >> 32;
+    return ((float)((bits & 0xffff) + (bits >> 16 & 0xffff) + (bits >> 32 & 0xffff) + (bits >> 48)) / 65536 - 2) *
+           1.7320508f;
+}
+
+static void put_input(void *inputs, wick_type type, int64_t index, float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    if (type == WICK_FLOAT32)
+        ((float *)inputs)[index] = value;
+    else
+        ((uint16_t *)inputs)[index] = (uint16_t)((bits + 0x8000) >> 16);
+}
+
+/* Normal inputs, with targets from a random linear teacher. `shape` has the samples first. */
+static void make_teacher_data(workload *w, wick_shape shape, wick_type type, int64_t outputs, bool regression) {
+    int64_t samples = shape.dims[0], size = 1;
+    for (int i = 1; i < shape.rank; i++) size *= shape.dims[i];
+    uint64_t state = 0;
+    float *teacher = allocate((size + 1) * outputs, sizeof(float)), *scores = teacher + size * outputs;
+    void *inputs = allocate(samples * size, wick_type_size(type)),
+         *targets = allocate(samples * (regression ? outputs : 1), 4);
+    for (int64_t i = 0; i < size * outputs; i++) teacher[i] = draw_normal(&state);
+    for (int64_t sample = 0; sample < samples; sample++) {
+        memset(scores, 0, (size_t)outputs * sizeof *scores);
+        for (int64_t i = 0; i < size; i++) {
+            float x = draw_normal(&state);
+            put_input(inputs, type, sample * size + i, x);
+            for (int64_t j = 0; j < outputs; j++) scores[j] += x * teacher[i * outputs + j];
+        }
+        for (int64_t j = 0; j < outputs; j++) {
+            int32_t *label = (int32_t *)targets + sample;
+            if (regression)
+                ((float *)targets)[sample * outputs + j] = tanhf(scores[j] / sqrtf((float)size));
+            else if (scores[j] > scores[*label])
+                *label = (int32_t)j;
+        }
+    }
+    free(teacher);
+    w->arrays[0] = (wick_buffer){"x", inputs, shape, .type = type};
+    w->arrays[1] = regression ? (wick_buffer){"y", targets, WICK_SHAPE(samples, outputs), .type = WICK_FLOAT32}
+                              : (wick_buffer){"y", targets, WICK_SHAPE(samples), .type = WICK_INT32};
+}
+
+static void make_mlp(workload *w, json_t *spec, wick_type input_type) {
+    wick_graph *g = w->graph;
+    json_t *widths = json_object_get(spec, "widths");
+    int64_t inputs = positive(json_array_get(widths, 0), "width"), outputs = inputs;
+    wick_node x = wick_input(g, "x", WICK_SHAPE(inputs));
+    for (size_t i = 1; i < json_array_size(widths); i++) {
+        outputs = positive(json_array_get(widths, i), "width");
+        x = wick_dense(g, i > 1 ? wick_relu(g, x) : x, outputs, NULL);
+    }
+    bool regression = is_text(json_object_get(spec, "loss"), "mse");
+    if (regression)
+        wick_mse(g, x, wick_input(g, "y", WICK_SHAPE(outputs)), NULL);
+    else
+        wick_cross_entropy(g, x, wick_labels(g, "y"), NULL);
+    make_teacher_data(w, WICK_SHAPE(member(spec, "samples"), inputs), input_type, outputs, regression);
+}
+
+bool workload_make(workload *w, json_t *spec, wick_type input_type) {
+    *w = (workload){wick_graph_new(), .batch = member(spec, "batch")};
+    json_t *family = json_object_get(spec, "family");
+    if (is_text(family, "mlp")) make_mlp(w, spec, input_type);
+    return w->arrays[0].data != NULL;
+}
+
+void workload_free(workload *w) {
+    wick_graph_free(w->graph);
+    for (int i = 0; i < 2; i++) free((void *)w->arrays[i].data);
+}

@@ -1,0 +1,10 @@
+# What the command line and the benchmark share.
+add_library(wick_program STATIC program.c)
+target_include_directories(wick_program PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(wick_program PUBLIC wick::wick PkgConfig::JANSSON m)
+
+add_executable(wick_cli main.c train.c predict.c inspect.c report.c)
+target_link_libraries(wick_cli PRIVATE wick_program)
+set_target_properties(wick_cli PROPERTIES OUTPUT_NAME wick RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
+                                          INSTALL_RPATH $ORIGIN/../${CMAKE_INSTALL_LIBDIR})
+install(TARGETS wick_cli)

@@ -1,0 +1,27 @@
+/* The commands of `wick`. A failure ends the program with its message. */
+#pragma once
+
+#include "program.h"
+
+/* The command line, parsed. */
+typedef struct {
+    char **words; /* after the command; the first is the model */
+    wick_model_options model;
+    const char *data, *out;
+    int64_t steps, epochs, batch, save_every, threads;
+    bool json, plan, probabilities, classes;
+} invocation;
+
+void command_train(const invocation *given, wick_model *model);
+void command_eval(const invocation *given, wick_model *model);
+void command_predict(const invocation *given, wick_model *model);
+void command_gradcheck(const invocation *given, wick_model *model);
+void command_inspect(const invocation *given, wick_model *model);
+
+/* report.c. Prints for people, unless --json keeps standard output for the result. */
+void say(const invocation *given, const char *format, ...) __attribute__((format(printf, 2, 3)));
+/* Starts a command's JSON result with the device, the precision and the steps. */
+json_t *begin_result(const wick_model *model);
+/* Prints it if --json asks for that, and frees it. */
+void end_result(const invocation *given, json_t *result);
+wick_model_info info_of(const wick_model *model);

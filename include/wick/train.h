@@ -1,0 +1,84 @@
+/* Training, at three levels: wick_fit; wick_step; and wick_forward, wick_backward and wick_update.
+ *
+ * A bad label or a non-finite loss or gradient never reaches the weights or the optimizer's state. That step's update
+ * is skipped, and the next call that waits reports it. On the CPU every call waits. */
+#ifndef WICK_TRAIN_H
+#define WICK_TRAIN_H
+
+#include <wick/base.h>
+
+typedef struct wick_metrics {
+    double loss;     /* the weighted sum of the losses, averaged over the samples */
+    double accuracy; /* from 0 to 1, over the labels of all cross-entropy losses; NaN without one */
+    int64_t samples;
+} wick_metrics;
+
+typedef struct wick_progress {
+    int64_t step, epoch; /* finished so far, since the model was new */
+    int64_t last_step;   /* where this call will end */
+    bool end_of_epoch;
+    const wick_metrics *metrics; /* of the training batches since the previous report */
+} wick_progress;
+
+typedef struct wick_fit_options {
+    /* How long to train; with both, whichever ends first. Default: the model's description, else one epoch. */
+    int64_t epochs, steps;
+    int64_t batch; /* default: the description's, else 32; an epoch's last batch may be short */
+    bool resume;   /* count epochs and steps from when the model was new, not from this call */
+    bool no_shuffle;
+    /* Called after each epoch, each `report_every` steps and the last step. It may use the model, but not train it.
+     * Returning nonzero ends wick_fit early, with success. */
+    int (*on_progress)(const wick_progress *progress, void *user);
+    void *user;
+    int64_t report_every;
+} wick_fit_options;
+
+/* Trains on a data set, going on from where the previous call stopped in its epoch, and waits. A host data set is
+ * copied to the GPU for the length of the call; wick_data_upload does that once. After a fault it returns at its next
+ * report, or within 4096 steps. */
+WICK_API wick_status wick_fit_sized(wick_model *model, const wick_data *data, const wick_fit_options *options,
+                                    size_t size);
+static inline wick_status wick_fit(wick_model *model, const wick_data *data, const wick_fit_options *options) {
+    return wick_fit_sized(model, data, options, sizeof *options);
+}
+
+/* The loss and accuracy over a whole data set, in eval mode. Waits. */
+WICK_API wick_status wick_evaluate_sized(wick_model *model, const wick_data *data, wick_metrics *metrics, size_t size);
+static inline wick_status wick_evaluate(wick_model *model, const wick_data *data, wick_metrics *metrics) {
+    return wick_evaluate_sized(model, data, metrics, sizeof *metrics);
+}
+
+/* Forward, backward and every optimizer's update on one batch of inputs and targets. Does not wait. */
+WICK_API wick_status wick_step(wick_model *model, const wick_buffer *inputs, int count);
+
+/* The metrics of the latest batch that a step, or wick_forward with targets, has seen. Waits. */
+WICK_API wick_status wick_last_metrics_sized(wick_model *model, wick_metrics *metrics, size_t size);
+static inline wick_status wick_last_metrics(wick_model *model, wick_metrics *metrics) {
+    return wick_last_metrics_sized(model, metrics, sizeof *metrics);
+}
+
+typedef enum wick_mode { WICK_TRAIN, WICK_EVAL } wick_mode;
+
+/* Computes the outputs, which may be any named nodes, and each loss whose inputs are all given. It keeps what
+ * wick_backward needs. It waits if an output is in host memory. */
+WICK_API wick_status wick_forward(wick_model *model, wick_mode mode, const wick_buffer *inputs, int input_count,
+                                  const wick_buffer *outputs, int output_count);
+
+typedef enum wick_backward_mode {
+    WICK_ALL_GRADIENTS, /* adds to the parameters' gradients */
+    WICK_INPUT_GRADIENTS_ONLY
+} wick_backward_mode;
+
+/* Goes back through the latest wick_forward: from your gradients for some of its outputs or, if you give none, from
+ * the losses that it computed. It also writes the gradients of the inputs that `input_gradients` name. It may be
+ * repeated until a weight changes. */
+WICK_API wick_status wick_backward(wick_model *model, wick_backward_mode mode, const wick_buffer *output_gradients,
+                                   int output_count, const wick_buffer *input_gradients, int input_count);
+
+/* Applies one optimizer (NULL: all) to those of its parameters that have a gradient, and clears those gradients. */
+WICK_API wick_status wick_update(wick_model *model, const char *optimizer);
+
+/* Clears the gradients of one optimizer's parameters (NULL: of all) without an update. */
+WICK_API wick_status wick_clear_gradients(wick_model *model, const char *optimizer);
+
+#endif

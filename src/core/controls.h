@@ -1,0 +1,70 @@
+/* What steers a run, and what it leaves behind besides tensors. The host and the kernels of both back ends share it. */
+#pragma once
+
+#include <stdint.h>
+#include <wick/optimizer.h>
+
+enum { MAX_OPTIMIZERS = 8, MAX_LOSSES = 16 };
+
+/* Where a run stands. A replay of several steps adds its own offset to each count. */
+typedef struct {
+    uint64_t seed;
+    uint64_t run;    /* every run of a plan has a new number, from 1, which tags its alarm */
+    uint64_t step;   /* updates attempted before this one */
+    uint64_t draws;  /* forward passes in training before this one: the random counter */
+    uint64_t cursor; /* samples before this batch, over all epochs */
+} run_clock;
+
+/* How a batch is picked from bound arrays. */
+typedef struct {
+    uint32_t samples; /* in the data set; 0: the arrays are the batch */
+    uint32_t batch;
+    uint32_t shuffle;
+} sample_order;
+
+/* The highest level raised in a run decides about its update. */
+typedef enum {
+    ALARM_NONE,
+    ALARM_LARGE, /* an operand of a weight gradient is large enough that the gradient might overflow */
+    ALARM_NOT_FINITE,
+    ALARM_BAD_LABEL
+} alarm_level;
+
+typedef struct {
+    wick_optimizer settings;
+    double log_beta1, log_beta2;
+} optimizer_controls;
+
+typedef struct {
+    double loss; /* summed over the samples */
+    double samples, hits, labels;
+} tally;
+
+/* Training keeps both its latest batch and a running sum. */
+typedef enum { TALLY_LAST, TALLY_TRAINING, TALLY_EVALUATION, TALLY_COUNT } tally_slot;
+
+typedef struct {
+    uint64_t level;   /* an alarm_level; 0 while there is nothing to report */
+    uint64_t step;    /* from 1; 0: in an evaluation */
+    uint64_t label;   /* the loss's node in the high half, the label in the low */
+    uint64_t skipped; /* whether the run had an update to skip */
+} fault_record;
+
+/* Lives in the device's memory. */
+typedef struct {
+    uint64_t alarm; /* run * 4 + level, so that it never needs clearing */
+    uint64_t bad_label;
+    run_clock replay_clock;
+    uint64_t missed[MAX_OPTIMIZERS]; /* steps in which an optimizer did not update */
+    optimizer_controls optimizers[MAX_OPTIMIZERS];
+    tally tallies[TALLY_COUNT];
+    fault_record fault;
+} device_state;
+
+/* What the end of a run has to record. */
+typedef struct {
+    uint32_t tally;      /* the tally_slot that the losses add to */
+    uint32_t samples;    /* 0: the run has no losses */
+    uint32_t is_step;    /* the run counts as a step */
+    uint32_t optimizers; /* a bit for each that it updates */
+} run_summary;

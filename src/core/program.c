@@ -1,0 +1,150 @@
+#include "core/program.h"
+
+#include "core/error.h"
+
+#include <stdlib.h>
+
+wick_status program_init(program *p, wick_type real) {
+    *p = (program){.real = real};
+    /* Value 0 is a harmless stand-in, so that building can go on after a failed allocation. */
+    value none = {.rows = 1, .cols = 1, .stride = 1, .parts = 1, .type_is_fixed = true, .producer = -1};
+    return LIST_PUSH(p->values, none) ? WICK_OK : NO_MEMORY();
+}
+
+void program_free(program *p) {
+    free(p->values.items);
+    free(p->ops.items);
+    *p = (program){0};
+}
+
+int64_t op_rows(const program *p, const op *o) {
+    return value_of(p, o->kind == OP_LOAD || o->kind == OP_RANDOM ? o->out[0] : o->in[0])->rows;
+}
+
+const char *op_name(const op *o) {
+    static const char *const kinds[] = {[OP_NONE] = "none",
+                                        [OP_LOAD] = "load",
+                                        [OP_STORE] = "store",
+                                        [OP_RANDOM] = "random",
+                                        [OP_MAP] = "map",
+                                        [OP_DROPOUT] = "dropout",
+                                        [OP_COLUMNS] = "columns",
+                                        [OP_SOFTMAX] = "softmax",
+                                        [OP_SOFTMAX_SLOPE] = "softmax_slope",
+                                        [OP_ARGMAX] = "argmax",
+                                        [OP_CROSS_ENTROPY] = "cross_entropy",
+                                        [OP_POINT_LOSS] = "point_loss",
+                                        [OP_PRODUCT] = "product",
+                                        [OP_RESHAPE] = "reshape",
+                                        [OP_OUTER] = "outer",
+                                        [OP_COLUMN_SUMS] = "column_sums",
+                                        [OP_COLLECT] = "collect",
+                                        [OP_UPDATE] = "update",
+                                        [OP_PACK] = "pack",
+                                        [OP_TALLY] = "tally",
+                                        [OP_FINISH] = "finish"};
+    return kinds[o->kind];
+}
+
+value_id program_copy_value(program *p, value v) {
+    v.producer = -1;
+    if (LIST_PUSH(p->values, v)) return p->values.count - 1;
+    p->failed = true;
+    return 0;
+}
+
+static value_id new_value(program *p, int64_t rows, int64_t cols, wick_type type, bool type_is_fixed) {
+    return program_copy_value(p, (value){.rows = rows,
+                                         .cols = cols,
+                                         .stride = type == WICK_INT32 ? cols : round_up(cols, ROW_ALIGNMENT),
+                                         .parts = 1,
+                                         .type = type,
+                                         .type_is_fixed = type_is_fixed,
+                                         .packed_offset = -1});
+}
+
+value_id program_value(program *p, int64_t rows, int64_t cols) { return new_value(p, rows, cols, p->real, false); }
+
+value_id program_exact_value(program *p, int64_t rows, int64_t cols) { return new_value(p, rows, cols, p->real, true); }
+
+value_id program_value_like(program *p, value_id other) {
+    return program_value(p, value_of(p, other)->rows, value_of(p, other)->cols);
+}
+
+value_id program_integers(program *p, int64_t rows) { return new_value(p, rows, 1, WICK_INT32, true); }
+
+static void note_producer(program *p, int index) {
+    for (int i = 0; i < OP_OUTPUTS; i++)
+        if (p->ops.items[index].out[i]) value_of(p, p->ops.items[index].out[i])->producer = index;
+}
+
+value_id program_emit(program *p, op o) {
+    if (p->failed || !LIST_PUSH(p->ops, o)) {
+        p->failed = true;
+        return 0;
+    }
+    note_producer(p, p->ops.count - 1);
+    return o.out[0];
+}
+
+value_id program_map_with(program *p, function f, value_id a, value_id b, double scalar0, double scalar1) {
+    return program_emit(
+        p, (op){OP_MAP, {a, b}, {program_value_like(p, a)}, .variant = (int)f, .scalar = {scalar0, scalar1}});
+}
+
+value_id program_map(program *p, function f, value_id a, value_id b) { return program_map_with(p, f, a, b, 0, 0); }
+
+/* Whether a value is a buffer that has passed through at most `depth` functions of one operand. */
+static bool comes_from_load(const program *p, value_id x, int depth) {
+    const op *source = program_producer(p, x);
+    if (!source) return false;
+    return source->kind == OP_LOAD ||
+           (depth && source->kind == OP_MAP && !source->in[1] && comes_from_load(p, source->in[0], depth - 1));
+}
+
+value_id program_reshape(program *p, value_id x, int64_t rows, int64_t cols) {
+    if (value_of(p, x)->rows == rows && value_of(p, x)->cols == cols) return x;
+    const op *source = program_producer(p, x);
+    if (source && source->kind == OP_RESHAPE) return program_reshape(p, source->in[0], rows, cols);
+    op reshaped = {OP_RESHAPE, .in = {x}};
+    /* A buffer can be read in any shape for nothing, which spares a flattened image its padded channels. */
+    if (source && comes_from_load(p, x, 2)) {
+        reshaped = *source;
+        if (reshaped.kind == OP_MAP) reshaped.in[0] = program_reshape(p, reshaped.in[0], rows, cols);
+    }
+    reshaped.out[0] = program_value(p, rows, cols);
+    return program_emit(p, reshaped);
+}
+
+value_id program_columns(program *p, value_id a, value_id b, int64_t first, int64_t count) {
+    return program_emit(p,
+                        (op){OP_COLUMNS, {a, b}, {program_value(p, value_of(p, a)->rows, count)}, .index = (int)first});
+}
+
+value_id program_column_sums(program *p, value_id x) {
+    return program_emit(p, (op){OP_COLUMN_SUMS, {x}, .out = {program_exact_value(p, 1, value_of(p, x)->cols)}});
+}
+
+void program_index(program *p) {
+    FOR_EACH (v, p->values) {
+        v->producer = v->last_reader = -1;
+        v->readers = 0;
+    }
+    int kept = 0;
+    FOR_EACH (o, p->ops) {
+        if (o->kind == OP_NONE) continue;
+        p->ops.items[kept] = *o;
+        for (int i = 0; i < OP_INPUTS; i++)
+            for (value_id read = o->in[i]; read; read = value_of(p, read)->base) {
+                value_of(p, read)->readers++;
+                value_of(p, read)->last_reader = kept;
+            }
+        note_producer(p, kept++);
+    }
+    p->ops.count = kept;
+}
+
+op *program_producer(const program *p, value_id id) {
+    int index = value_of(p, id)->producer;
+    return index < 0 ? NULL : &p->ops.items[index];
+}

@@ -1,0 +1,108 @@
+/* The CPU back end. Every call does its work before it returns. */
+#include "device/device.h"
+#include "device/float_mode.h"
+#include "kernels/cpu/kernels.h"
+
+#include <inttypes.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { DEFAULT_THREAD_LIMIT = 16, GEMM_KERNEL_LIMIT = 2048 };
+
+typedef struct {
+    device base;
+    thread_pool *pool;
+    gemm_cache gemms;
+    void (*run_launch)(const cpu_launch *work);
+} cpu_device;
+
+static void cpu_close(device *d) {
+    cpu_device *cpu = (cpu_device *)d;
+    pool_free(cpu->pool);
+    gemm_trim(&cpu->gemms, 0);
+    free(cpu);
+}
+
+static wick_status cpu_allocate(device *d, int64_t bytes, char **memory) {
+    (void)d;
+    *memory = aligned_alloc(ARENA_ALIGNMENT, (size_t)round_up(bytes, ARENA_ALIGNMENT));
+    return *memory ? WICK_OK : FAIL(WICK_OUT_OF_MEMORY, "out of host memory, asking for %" PRId64 " bytes", bytes);
+}
+
+static void cpu_release(device *d, char *memory) {
+    (void)d;
+    free(memory);
+}
+
+static wick_status cpu_fill(device *d, char *memory, int byte, int64_t bytes) {
+    (void)d;
+    memset(memory, byte, (size_t)bytes);
+    return WICK_OK;
+}
+
+static wick_status cpu_upload(device *d, char *to, const binding *from) {
+    (void)d;
+    binding_gather(from, 0, from->samples * binding_sample_bytes(from), to);
+    return WICK_OK;
+}
+
+static wick_status cpu_download(device *d, void *to, const char *from, int64_t bytes) {
+    (void)d;
+    memcpy(to, from, (size_t)bytes);
+    return WICK_OK;
+}
+
+static wick_status cpu_check_buffer(device *d, const binding *buffer) {
+    (void)d;
+    return buffer->on_host ? WICK_OK : REFUSE("it is in GPU memory, but the model is on the CPU");
+}
+
+static wick_status cpu_run(device *d, const plan *pl, const run_context *context, int64_t steps) {
+    cpu_device *cpu = (cpu_device *)d;
+    run_context run = *context;
+    gemm_trim(&cpu->gemms, GEMM_KERNEL_LIMIT);
+    float_mode hosts = float_mode_enter();
+    for (int64_t step = 0; step < steps; step++, run.clock = clock_after(run.clock, run.order, 1))
+        FOR_EACH (l, pl->launches) cpu->run_launch(&(cpu_launch){pl, l, &run, cpu->pool, &cpu->gemms});
+    float_mode_leave(hosts);
+    return WICK_OK;
+}
+
+static void cpu_forget(device *d, const plan *pl) { (void)d, (void)pl; }
+
+static wick_status cpu_wait(device *d, bool *may_have_fault) {
+    (void)d;
+    *may_have_fault = true;
+    return WICK_OK;
+}
+
+static int default_threads(void) {
+    cpu_set_t allowed;
+    return sched_getaffinity(0, sizeof allowed, &allowed) ? 1 : (int)smaller(CPU_COUNT(&allowed), DEFAULT_THREAD_LIMIT);
+}
+
+wick_status cpu_open(device **d, const wick_model_options *options) {
+    static const device_calls calls = {cpu_close,    cpu_allocate,     cpu_release, cpu_fill,   cpu_upload,
+                                       cpu_download, cpu_check_buffer, cpu_run,     cpu_forget, cpu_wait};
+    cpu_device *cpu = calloc(1, sizeof *cpu);
+    int threads = options->threads ? options->threads : default_threads();
+    if (cpu) cpu->pool = pool_new(threads);
+    if (!cpu || !cpu->pool) {
+        free(cpu);
+        return NO_MEMORY();
+    }
+    bool wide = options->precision == WICK_F64;
+    wick_type real = wide ? WICK_FLOAT64 : WICK_FLOAT32;
+    cpu->base = (device){
+        &calls, {.narrow = real, .packs_transposed = true}, real, wide ? WICK_F64 : WICK_F32, -1, .label = "cpu"};
+    snprintf(cpu->base.name, sizeof cpu->base.name, "CPU, %d thread%s", threads, threads == 1 ? "" : "s");
+    cpu->run_launch = wide ? cpu_run_launch_f64 : cpu_run_launch_f32;
+#ifdef __x86_64__
+    if (!wide && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+        cpu->run_launch = cpu_run_launch_f32_avx2;
+#endif
+    *d = &cpu->base;
+    return WICK_OK;
+}

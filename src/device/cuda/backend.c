@@ -1,0 +1,184 @@
+/* Opening a GPU, and the back end's entry points. Each makes the context current and leaves the thread as it was. */
+#include "device/cuda/backend.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+typedef struct {
+    CUstreamCaptureMode capture_mode;
+    bool pushed;
+} visit;
+
+/* In the relaxed mode, our allocations and waits do not break a capture in another of the host's threads. */
+static wick_status enter_context(CUcontext context, visit *v) {
+    *v = (visit){CU_STREAM_CAPTURE_MODE_RELAXED, false};
+    TRY(CUDA(cuCtxPushCurrent, context));
+    v->pushed = true;
+    cuda.cuThreadExchangeStreamCaptureMode(&v->capture_mode);
+    return WICK_OK;
+}
+
+static wick_status enter(const cuda_device *d, visit *v) {
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    TRY(enter_context(d->gpu.context, v));
+    if (d->stream && !d->owns_stream) TRY(CUDA(cuStreamIsCapturing, d->stream, &capture));
+    return capture == CU_STREAM_CAPTURE_STATUS_NONE
+               ? WICK_OK
+               : REFUSE("the model's stream is being captured, and wick cannot join a capture");
+}
+
+static wick_status leave(visit *v, wick_status status) {
+    CUcontext ours;
+    if (!v->pushed) return status;
+    cuda.cuThreadExchangeStreamCaptureMode(&v->capture_mode);
+    cuda.cuCtxPopCurrent(&ours);
+    return status;
+}
+
+/* The body of an entry point. */
+#define ON_GPU(work)                      \
+    cuda_device *d = (cuda_device *)base; \
+    visit v;                              \
+    wick_status status = enter(d, &v);    \
+    return leave(&v, status ? status : (work))
+
+static wick_status cuda_allocate(device *base, int64_t bytes, char **memory) { ON_GPU(gpu_allocate(d, bytes, memory)); }
+
+static wick_status cuda_fill(device *base, char *memory, int byte, int64_t bytes) {
+    ON_GPU(CUDA(cuMemsetD8Async, device_address(memory), (unsigned char)byte, (size_t)bytes, d->stream));
+}
+
+static wick_status cuda_upload(device *base, char *to, const binding *from) { ON_GPU(gpu_upload(d, to, from)); }
+
+static wick_status cuda_download(device *base, void *to, const char *from, int64_t bytes) {
+    binding whole = bytes_binding(to, bytes, true);
+    ON_GPU(gpu_download(d, &whole, from));
+}
+
+static wick_status cuda_check_buffer(device *base, const binding *buffer) {
+    return gpu_check_buffer((cuda_device *)base, buffer);
+}
+
+static wick_status cuda_run(device *base, const plan *pl, const run_context *context, int64_t steps) {
+    ON_GPU(run_plan(d, pl, context, steps));
+}
+
+static wick_status answer_doorbell(cuda_device *d, bool *rang) {
+    TRY(CUDA(cuStreamSynchronize, d->stream));
+    *rang = *(volatile uint32_t *)d->doorbell;
+    *d->doorbell = 0;
+    return WICK_OK;
+}
+
+static wick_status cuda_wait(device *base, bool *may_have_fault) { ON_GPU(answer_doorbell(d, may_have_fault)); }
+
+static void cuda_release(device *base, char *memory) {
+    visit v = {0};
+    if (memory && !enter((cuda_device *)base, &v)) gpu_release((cuda_device *)base, memory);
+    leave(&v, WICK_OK);
+}
+
+static void cuda_forget(device *base, const plan *pl) { forget_replays((cuda_device *)base, pl); }
+
+static void cuda_close(device *base) {
+    cuda_device *d = (cuda_device *)base;
+    visit v = {0};
+    if (d->stream && !enter(d, &v)) {
+        library_close(d);
+        gpu_release(d, d->staged);
+        cuda.cuStreamSynchronize(d->stream);
+        timeline_close(d);
+        forget_replays(d, NULL);
+        ring_close(d);
+        if (d->owns_stream) cuda.cuStreamDestroy(d->stream);
+    }
+    leave(&v, WICK_OK);
+    free(d->kernels.items);
+    free(d);
+}
+
+static int attribute(const cuda_device *d, CUdevice_attribute which) {
+    int found = 0;
+    cuda.cuDeviceGetAttribute(&found, which, d->gpu.handle);
+    return found;
+}
+
+static wick_status open_stream(cuda_device *d, CUstream callers) {
+    CUcontext owner = d->gpu.context;
+    if (callers) TRY(CUDA(cuStreamGetCtx, callers, &owner));
+    if (owner != d->gpu.context)
+        return REFUSE("the stream does not belong to the primary context of %s", d->base.label);
+    d->owns_stream = !callers;
+    d->stream = callers;
+    return callers ? WICK_OK : CUDA(cuStreamCreate, &d->stream, CU_STREAM_DEFAULT);
+}
+
+/* The code that the driver picked may be older than the GPU, and then has no early launch. */
+static wick_status describe_gpu(cuda_device *d, const wick_model_options *options) {
+    static const wick_type narrow_types[] = {
+        [WICK_F32] = WICK_FLOAT32, [WICK_BF16] = WICK_BFLOAT16, [WICK_F64] = WICK_FLOAT64};
+    device *base = &d->base;
+    CUfunction any;
+    int architecture = 0;
+    TRY(CUDA(cuDeviceGetName, base->name, sizeof base->name, d->gpu.handle));
+    base->target = (target){.shared_bytes = attribute(d, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+                            .processors = attribute(d, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+                            .has_library = library_is_present};
+    TRY(find_kernel(d, clock_kernel().symbol, &any));
+    TRY(CUDA(cuFuncGetAttribute, &architecture, CU_FUNC_ATTRIBUTE_PTX_VERSION, any));
+    if (architecture < 90) base->target.shared_bytes = smaller(base->target.shared_bytes, 99 << 10);
+    d->launches_early = architecture >= 90 && !(options->debug & WICK_NO_EARLY_LAUNCH);
+    d->replays = !(options->debug & WICK_NO_REPLAY);
+    base->precision = architecture < 80 && options->precision == WICK_BF16 ? WICK_F32 : options->precision;
+    base->target.narrow = narrow_types[base->precision];
+    base->real = base->precision == WICK_F64 ? WICK_FLOAT64 : WICK_FLOAT32;
+    return WICK_OK;
+}
+
+static wick_status set_up(cuda_device *d, const wick_model_options *options) {
+    TRY(describe_gpu(d, options));
+    TRY(open_stream(d, options->stream));
+    return ring_open(d);
+}
+
+wick_status cuda_open(device **result, int ordinal, const wick_model_options *options) {
+    static const device_calls calls = {cuda_close,    cuda_allocate,     cuda_release, cuda_fill,   cuda_upload,
+                                       cuda_download, cuda_check_buffer, cuda_run,     cuda_forget, cuda_wait};
+    gpu shared;
+    TRY(driver_load());
+    if (ordinal < 0) TRY(choose_gpu(&ordinal));
+    TRY(gpu_acquire(ordinal, &shared));
+    cuda_device *d = calloc(1, sizeof *d);
+    if (!d) return NO_MEMORY();
+    d->gpu = shared;
+    d->base.calls = &calls;
+    d->base.ordinal = ordinal;
+    snprintf(d->base.label, sizeof d->base.label, "cuda:%d", ordinal);
+    visit v;
+    wick_status status = enter(d, &v);
+    status = leave(&v, status ? status : set_up(d, options));
+    if (status)
+        cuda_close(&d->base);
+    else
+        *result = &d->base;
+    return status;
+}
+
+wick_status cuda_allocate_shared(int ordinal, int64_t bytes, char **memory) {
+    gpu shared;
+    visit v;
+    CUdeviceptr address = 0;
+    TRY(gpu_acquire(ordinal, &shared));
+    wick_status status = enter_context(shared.context, &v);
+    status = leave(&v, status ? status : CUDA(cuMemAlloc, &address, (size_t)bytes));
+    *memory = (char *)(uintptr_t)address;
+    return status ? FAIL_WITHIN(status, "a data set of %" PRId64 " bytes", bytes) : WICK_OK;
+}
+
+void cuda_release_shared(int ordinal, char *memory) {
+    gpu shared;
+    visit v = {0};
+    if (!gpu_acquire(ordinal, &shared) && !enter_context(shared.context, &v)) cuda.cuMemFree(device_address(memory));
+    leave(&v, WICK_OK);
+}

@@ -1,0 +1,76 @@
+/* Running a plan straight from its list of launches. */
+#include "device/cuda/backend.h"
+
+#include <cuda_runtime_api.h>
+
+wick_status find_kernel(cuda_device *d, const void *symbol, CUfunction *function) {
+    FOR_EACH (known, d->kernels)
+        if (known->symbol == symbol) {
+            *function = known->function;
+            return WICK_OK;
+        }
+    cudaError_t error = cudaGetFuncBySymbol(function, symbol);
+    if (error)
+        return FAIL(error == cudaErrorMemoryAllocation ? WICK_OUT_OF_MEMORY : WICK_DEVICE_ERROR,
+                    "cannot load wick's kernels on %s: %s", d->base.name, cudaGetErrorString(error));
+    int fixed = 0, most = 0;
+    TRY(CUDA(cuFuncGetAttribute, &fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, *function));
+    TRY(CUDA(cuDeviceGetAttribute, &most, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, d->gpu.handle));
+    TRY(CUDA(cuFuncSetAttribute, *function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most - fixed));
+    /* Kernels can share a multiprocessor, as early launch needs, only if they split its memory alike. */
+    TRY(CUDA(cuFuncSetAttribute, *function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+             CU_SHAREDMEM_CARVEOUT_MAX_SHARED));
+    return LIST_PUSH(d->kernels, (loaded_kernel){symbol, *function}) ? WICK_OK : NO_MEMORY();
+}
+
+wick_status launch_kernel(cuda_device *d, kernel_call *call, bool early) {
+    CUfunction function;
+    TRY(find_kernel(d, call->kernel.symbol, &function));
+    CUlaunchAttribute overlap = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                 .value.programmaticStreamSerializationAllowed = 1};
+    CUlaunchConfig config = {(unsigned)call->blocks,
+                             1,
+                             1,
+                             (unsigned)call->threads,
+                             1,
+                             1,
+                             (unsigned)call->kernel.shared_bytes,
+                             d->stream,
+                             &overlap,
+                             early && d->launches_early};
+    return CUDA(cuLaunchKernelEx, &config, function, (void *[]){&call->args}, NULL);
+}
+
+void prepare_call(const cuda_device *d, const plan *pl, const launch *l, const run_context *run, kernel_call *call) {
+    describe_call(&(call_source){pl, l, run, &d->base.target}, call);
+    call->args.run = (run_args){.state = run_state(run), .doorbell = d->doorbell, .clock = run->clock};
+}
+
+/* Only a kernel that follows one of ours starts early: we do not know what others write. */
+static wick_status launch_step(cuda_device *d, const plan *pl, const run_context *run, bool *follows_ours) {
+    FOR_EACH (l, pl->launches) {
+        if (l->kind == LAUNCH_LIBRARY) {
+            TRY(library_multiply(d, pl, launch_op(pl, l), run));
+        } else {
+            kernel_call call;
+            prepare_call(d, pl, l, run, &call);
+            TRY(launch_kernel(d, &call, *follows_ours));
+        }
+        *follows_ours = l->kind != LAUNCH_LIBRARY;
+    }
+    return WICK_OK;
+}
+
+wick_status run_plan(cuda_device *d, const plan *pl, const run_context *context, int64_t steps) {
+    binding staged[MAX_BINDINGS];
+    TRY(stage_bindings(d, context, replays_single_steps(d, pl), staged));
+    run_context run = *context;
+    run.bindings = staged;
+    int64_t done = 0;
+    TRY(replay_steps(d, pl, &run, steps, &done));
+    for (bool follows_ours = false; done < steps; done++) {
+        run.clock = clock_after(context->clock, context->order, (uint64_t)done);
+        TRY(launch_step(d, pl, &run, &follows_ours));
+    }
+    return unstage_bindings(d, context, staged);
+}

@@ -1,0 +1,161 @@
+/* GPU memory, and the ways between it and the host's. */
+#include "device/cuda/backend.h"
+
+#include <inttypes.h>
+
+/* Up to this size, kernels reach host buffers in pinned memory, which is sooner than a copy. */
+enum { MAPPED_LIMIT = 128 << 10, STAGING_ALIGNMENT = 256 };
+
+wick_status gpu_allocate(cuda_device *d, int64_t bytes, char **memory) {
+    CUdeviceptr address = 0;
+    wick_status status = CUDA(cuMemAllocFromPoolAsync, &address, (size_t)bytes, d->gpu.pool, d->stream);
+    *memory = (char *)(uintptr_t)address;
+    return status == WICK_OUT_OF_MEMORY ? FAIL(status, "out of GPU memory, asking for %" PRId64 " bytes", bytes)
+                                        : status;
+}
+
+void gpu_release(cuda_device *d, char *memory) {
+    if (memory) cuda.cuMemFreeAsync(device_address(memory), d->stream);
+}
+
+wick_status ring_open(cuda_device *d) {
+    void *memory;
+    TRY(CUDA(cuMemHostAlloc, &memory, RING_SEGMENTS * SEGMENT_BYTES + sizeof *d->doorbell, CU_MEMHOSTALLOC_DEVICEMAP));
+    d->ring.memory = memory;
+    d->doorbell = (uint32_t *)(d->ring.memory + (size_t)RING_SEGMENTS * SEGMENT_BYTES);
+    *d->doorbell = 0;
+    for (int i = 0; i < RING_SEGMENTS; i++) TRY(CUDA(cuEventCreate, &d->ring.drained[i], CU_EVENT_DISABLE_TIMING));
+    return WICK_OK;
+}
+
+void ring_close(cuda_device *d) {
+    for (int i = 0; i < RING_SEGMENTS && d->ring.drained[i]; i++) cuda.cuEventDestroy(d->ring.drained[i]);
+    if (d->ring.memory) cuda.cuMemFreeHost(d->ring.memory);
+}
+
+/* All work that uses the room must be queued before the next call. */
+static wick_status ring_take(cuda_device *d, int64_t bytes, char **room) {
+    staging_ring *ring = &d->ring;
+    if (ring->used + bytes > SEGMENT_BYTES) {
+        int next = (ring->segment + 1) % RING_SEGMENTS;
+        TRY(CUDA(cuEventRecord, ring->drained[ring->segment], d->stream));
+        TRY(CUDA(cuEventSynchronize, ring->drained[next]));
+        ring->segment = next;
+        ring->used = 0;
+    }
+    *room = ring->memory + (int64_t)ring->segment * SEGMENT_BYTES + ring->used;
+    ring->used += round_up(bytes, STAGING_ALIGNMENT);
+    return WICK_OK;
+}
+
+static int64_t packed_bytes(const binding *b) { return b->samples * binding_sample_bytes(b); }
+
+static bool is_dense(const binding *b) { return b->samples == 1 || b->stride == binding_sample_bytes(b); }
+
+wick_status gpu_upload(cuda_device *d, char *to, const binding *from) {
+    int64_t bytes = packed_bytes(from);
+    size_t width = (size_t)binding_sample_bytes(from);
+    if (!from->on_host && is_dense(from))
+        return CUDA(cuMemcpyDtoDAsync, device_address(to), device_address(from->data), (size_t)bytes, d->stream);
+    if (!from->on_host)
+        return CUDA(cuMemcpy2DAsync,
+                    &(CUDA_MEMCPY2D){.srcMemoryType = CU_MEMORYTYPE_UNIFIED,
+                                     .srcDevice = device_address(from->data),
+                                     .srcPitch = (size_t)from->stride,
+                                     .dstMemoryType = CU_MEMORYTYPE_DEVICE,
+                                     .dstDevice = device_address(to),
+                                     .dstPitch = width,
+                                     .WidthInBytes = width,
+                                     .Height = (size_t)from->samples},
+                    d->stream);
+    for (int64_t done = 0, piece; done < bytes; done += piece) {
+        char *room;
+        piece = smaller(bytes - done, SEGMENT_BYTES);
+        TRY(ring_take(d, piece, &room));
+        binding_gather(from, done, piece, room);
+        TRY(CUDA(cuMemcpyHtoDAsync, device_address(to + done), room, (size_t)piece, d->stream));
+    }
+    return WICK_OK;
+}
+
+wick_status gpu_download(cuda_device *d, const binding *to, const char *from) {
+    size_t width = (size_t)binding_sample_bytes(to);
+    if (is_dense(to))
+        TRY(CUDA(cuMemcpyDtoHAsync, to->data, device_address(from), (size_t)packed_bytes(to), d->stream));
+    else
+        TRY(CUDA(cuMemcpy2DAsync,
+                 &(CUDA_MEMCPY2D){.srcMemoryType = CU_MEMORYTYPE_DEVICE,
+                                  .srcDevice = device_address(from),
+                                  .srcPitch = width,
+                                  .dstMemoryType = CU_MEMORYTYPE_HOST,
+                                  .dstHost = to->data,
+                                  .dstPitch = (size_t)to->stride,
+                                  .WidthInBytes = width,
+                                  .Height = (size_t)to->samples},
+                 d->stream));
+    return CUDA(cuStreamSynchronize, d->stream);
+}
+
+/* A wrong claim would crash the host, or end all of its work on the GPU. */
+wick_status gpu_check_buffer(const cuda_device *d, const binding *buffer) {
+    CUpointer_attribute asked[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                                   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                                   CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+    unsigned type = 0, managed = 0;
+    int ordinal = 0;
+    CUdeviceptr start = 0, first = device_address(buffer->data);
+    size_t size = 0;
+    TRY(CUDA(cuPointerGetAttributes, COUNT_OF(asked), asked, (void *[]){&type, &managed, &ordinal, &start, &size},
+             first));
+    bool only_on_gpu = type == CU_MEMORYTYPE_DEVICE && !managed;
+    if (buffer->on_host)
+        return only_on_gpu ? REFUSE("it is in GPU memory, but its memory is not WICK_DEVICE") : WICK_OK;
+    if (!type) return REFUSE("its memory is WICK_DEVICE, but CUDA does not know its address");
+    if (only_on_gpu && ordinal != d->base.ordinal)
+        return REFUSE("it is on cuda:%d, but the model is on %s", ordinal, d->base.label);
+    CUdeviceptr end = first + (CUdeviceptr)((buffer->samples - 1) * buffer->stride + binding_sample_bytes(buffer));
+    return size && end > start + size ? REFUSE("its shape reaches %llu bytes past its allocation", end - start - size)
+                                      : WICK_OK;
+}
+
+static wick_status reserve_staged(cuda_device *d, int64_t bytes) {
+    if (bytes <= d->staged_bytes) return WICK_OK;
+    gpu_release(d, d->staged);
+    d->staged_bytes = 0;
+    TRY(gpu_allocate(d, bytes, &d->staged));
+    d->staged_bytes = bytes;
+    return WICK_OK;
+}
+
+wick_status stage_bindings(cuda_device *d, const run_context *run, bool on_device, binding *staged) {
+    int64_t bytes = 0;
+    for (int i = 0; i < run->binding_count; i++) {
+        staged[i] = run->bindings[i];
+        if (staged[i].on_host) bytes += round_up(packed_bytes(&staged[i]), STAGING_ALIGNMENT);
+    }
+    if (!bytes) return WICK_OK;
+    on_device |= bytes > MAPPED_LIMIT;
+    char *room = NULL;
+    TRY(on_device ? reserve_staged(d, bytes) : ring_take(d, bytes, &room));
+    if (on_device) room = d->staged;
+    for (binding *b = staged; b < staged + run->binding_count; b++) {
+        if (!b->on_host) continue;
+        if (!b->is_output && on_device) TRY(gpu_upload(d, room, b));
+        if (!b->is_output && !on_device) binding_gather(b, 0, packed_bytes(b), room);
+        b->data = room;
+        b->stride = binding_sample_bytes(b);
+        b->on_host = !on_device;
+        room += round_up(packed_bytes(b), STAGING_ALIGNMENT);
+    }
+    return WICK_OK;
+}
+
+wick_status unstage_bindings(cuda_device *d, const run_context *run, const binding *staged) {
+    for (int i = 0; i < run->binding_count; i++) {
+        const binding *callers = &run->bindings[i];
+        if (!callers->is_output || !callers->on_host) continue;
+        TRY(staged[i].on_host ? CUDA(cuStreamSynchronize, d->stream) : gpu_download(d, callers, staged[i].data));
+        if (staged[i].on_host) binding_scatter(callers, staged[i].data);
+    }
+    return WICK_OK;
+}

@@ -1,0 +1,54 @@
+#include "device/device.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#ifndef WICK_HAS_CUDA
+wick_status cuda_open(device **d, int ordinal, const wick_model_options *options) {
+    (void)d, (void)ordinal, (void)options;
+    return FAIL(WICK_DEVICE_ERROR, "this build of wick has no CUDA");
+}
+
+wick_status cuda_allocate_shared(int ordinal, int64_t bytes, char **memory) {
+    (void)bytes, (void)memory;
+    return cuda_open(NULL, ordinal, NULL);
+}
+
+void cuda_release_shared(int ordinal, char *memory) { (void)ordinal, (void)memory; }
+#endif
+
+static wick_status open_named(device **d, const char *name, const wick_model_options *options) {
+    if (!strcmp(name, "cpu")) return cpu_open(d, options);
+    if (!strcmp(name, "cuda")) return cuda_open(d, -1, options);
+    if (!strcmp(name, "auto")) {
+        wick_status status = cuda_open(d, -1, options);
+        return status == WICK_DEVICE_ERROR && !options->stream ? cpu_open(d, options) : status;
+    }
+    size_t digits = strncmp(name, "cuda:", 5) ? 0 : strspn(name + 5, "0123456789");
+    if (digits >= 1 && digits <= 4 && !name[5 + digits]) return cuda_open(d, (int)strtol(name + 5, NULL, 10), options);
+    return REFUSE("the device '%.100s' is none of auto, cpu, cuda and cuda:N", name);
+}
+
+wick_status device_open(device **d, const wick_model_options *options) {
+    TRY(open_named(d, options->device ? options->device : "auto", options));
+    (*d)->target.fuse = !(options->debug & WICK_NO_FUSION);
+    (*d)->target.guard = options->debug & WICK_GUARD_MEMORY;
+    return WICK_OK;
+}
+
+void binding_gather(const binding *from, int64_t first, int64_t count, char *to) {
+    int64_t run = from->stride == binding_sample_bytes(from) ? first + count : binding_sample_bytes(from);
+    for (int64_t done = 0, piece; done < count; done += piece) {
+        int64_t sample = (first + done) / run, within = (first + done) % run;
+        piece = smaller(count - done, run - within);
+        memcpy(to + done, from->data + sample * from->stride + within, (size_t)piece);
+    }
+}
+
+void binding_scatter(const binding *to, const char *from) {
+    int64_t bytes = binding_sample_bytes(to);
+    if (to->stride == bytes)
+        memcpy(to->data, from, (size_t)(to->samples * bytes));
+    else
+        for (int64_t i = 0; i < to->samples; i++) memcpy(to->data + i * to->stride, from + i * bytes, (size_t)bytes);
+}

@@ -1,0 +1,59 @@
+/* A device as one model uses it: memory, a queue of work in order, and a back end that runs plans. */
+#pragma once
+
+#include "plan/run.h"
+
+#include <wick/model.h>
+
+typedef struct device device;
+
+typedef struct {
+    void (*close)(device *d);
+    /* The memory is not cleared. */
+    wick_status (*allocate)(device *d, int64_t bytes, char **memory);
+    /* After the work queued so far. */
+    void (*release)(device *d, char *memory);
+    wick_status (*fill)(device *d, char *memory, int byte, int64_t bytes);
+    /* Packs the buffer's samples into device memory. A host buffer may be reused on return. */
+    wick_status (*upload)(device *d, char *to, const binding *from);
+    /* Waits. */
+    wick_status (*download)(device *d, void *to, const char *from, int64_t bytes);
+    /* Refuses a buffer that is not where it says it is. */
+    wick_status (*check_buffer)(device *d, const binding *buffer);
+    /* Queues `steps` runs of a plan, the clock advancing between them. Waits if an output is on the host. */
+    wick_status (*run)(device *d, const plan *pl, const run_context *context, int64_t steps);
+    /* Drops what it has kept for a plan that is about to be freed. */
+    void (*forget)(device *d, const plan *pl);
+    /* Waits, and says whether a run since the last call may have recorded a fault. */
+    wick_status (*wait)(device *d, bool *may_have_fault);
+} device_calls;
+
+struct device {
+    const device_calls *calls;
+    target target;
+    wick_type real;
+    wick_precision precision;
+    int ordinal; /* of a GPU; -1: the CPU */
+    char label[16], name[256];
+};
+
+/* Opens the device that the options ask for. */
+wick_status device_open(device **d, const wick_model_options *options);
+
+wick_status cpu_open(device **d, const wick_model_options *options);
+/* An ordinal of -1 chooses one. */
+wick_status cuda_open(device **d, int ordinal, const wick_model_options *options);
+
+/* Device memory that outlives any model, for data sets. */
+wick_status cuda_allocate_shared(int ordinal, int64_t bytes, char **memory);
+void cuda_release_shared(int ordinal, char *memory);
+
+/* Copies `count` bytes, from byte `first` on, of a host buffer's samples without their gaps. */
+void binding_gather(const binding *from, int64_t first, int64_t count, char *to);
+/* The reverse, for all of it. */
+void binding_scatter(const binding *to, const char *from);
+
+/* Host or device bytes as a binding of one sample. */
+static inline binding bytes_binding(const void *data, int64_t bytes, bool on_host) {
+    return (binding){(char *)data, 1, bytes, bytes, WICK_UINT8, on_host, false};
+}

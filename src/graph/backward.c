@@ -1,0 +1,138 @@
+#include "graph/backward.h"
+
+#include "core/error.h"
+
+#include <stdlib.h>
+
+wick_status backward_begin(backward_walk *walk, program *p) {
+    *walk = (backward_walk){.program = p, .value_count = p->values.count, .op_count = p->ops.count};
+    walk->of = calloc((size_t)p->values.count, sizeof *walk->of);
+    return walk->of ? WICK_OK : NO_MEMORY();
+}
+
+void backward_end(backward_walk *walk) {
+    free(walk->of);
+    free(walk->terms.items);
+}
+
+void backward_add(backward_walk *walk, value_id x, value_id gradient) {
+    program *p = walk->program;
+    if (!x) return;
+    if (value_of(p, x)->rows != value_of(p, gradient)->rows) gradient = program_column_sums(p, gradient);
+    if (value_of(p, x)->space == SPACE_WEIGHTS)
+        p->failed |= !LIST_PUSH(walk->terms, (gradient_term){x, gradient});
+    else
+        walk->of[x].sum = walk->of[x].sum ? program_map(p, FN_ADD, gradient, walk->of[x].sum) : gradient;
+}
+
+static bool wants(const backward_walk *walk, value_id x) { return walk->of[x].wanted; }
+
+static value_id negated(program *p, value_id x) { return program_map_with(p, FN_AFFINE, x, 0, -1, 0); }
+
+static value_id first_operand_gradient(program *p, const op *o, value_id gradient) {
+    const value_id INPUT = o->in[0], OUTPUT = o->out[0];
+    switch ((function)o->variant) {
+#define X(name, source) \
+    case FN_##name: return program_map_with(p, FN_##name##_SLOPE, gradient, source, o->scalar[0], o->scalar[1]);
+        ACTIVATIONS(X)
+#undef X
+    case FN_AFFINE: return program_map_with(p, FN_AFFINE, gradient, 0, o->scalar[0], 0);
+    case FN_MULTIPLY:
+    case FN_DIVIDE: return program_map(p, (function)o->variant, gradient, o->in[1]);
+    default: return gradient;
+    }
+}
+
+static value_id second_operand_gradient(program *p, const op *o, value_id gradient) {
+    switch ((function)o->variant) {
+    case FN_SUBTRACT: return negated(p, gradient);
+    case FN_MULTIPLY: return program_map(p, FN_MULTIPLY, gradient, o->in[0]);
+    case FN_DIVIDE:
+        return negated(p, program_map(p, FN_DIVIDE, program_map(p, FN_MULTIPLY, gradient, o->out[0]), o->in[1]));
+    default: return gradient;
+    }
+}
+
+static void back_through_product(backward_walk *walk, const op *o, value_id gradient) {
+    program *p = walk->program;
+    value_id x = o->in[0], weights = o->in[1], bias = o->in[2];
+    if (wants(walk, weights)) {
+        op outer = {OP_OUTER, .in = {gradient, x}};
+        outer.out[0] = program_exact_value(p, value_of(p, weights)->rows, value_of(p, weights)->cols);
+        if (wants(walk, bias)) outer.out[1] = program_exact_value(p, 1, value_of(p, bias)->cols);
+        backward_add(walk, weights, program_emit(p, outer));
+        if (outer.out[1]) backward_add(walk, bias, outer.out[1]);
+    } else if (wants(walk, bias)) {
+        backward_add(walk, bias, program_column_sums(p, gradient));
+    }
+    if (wants(walk, x)) {
+        op product = {OP_PRODUCT, {gradient, weights}, {program_value_like(p, x)}, .transposed = !o->transposed};
+        backward_add(walk, x, program_emit(p, product));
+    }
+}
+
+/* The gradient of the loss's rows is `row_gradient` if there is one, times `scale`. */
+static void back_through_loss(backward_walk *walk, const op *o, value_id row_gradient, double scale) {
+    program *p = walk->program;
+    op slope = {
+        o->kind,          {o->in[0], o->in[1], row_gradient}, {program_value_like(p, o->in[0])}, o->variant, o->index,
+        .scalar = {scale}};
+    value_id gradient = program_emit(p, slope);
+    if (wants(walk, o->in[0])) backward_add(walk, o->in[0], gradient);
+    if (wants(walk, o->in[1])) backward_add(walk, o->in[1], negated(p, gradient));
+}
+
+static void back_through(backward_walk *walk, const op *o, value_id gradient) {
+    program *p = walk->program;
+    value_id a = o->in[0], b = o->in[1];
+    int64_t rows = value_of(p, a)->rows, cols = value_of(p, a)->cols;
+    switch (o->kind) {
+    case OP_MAP:
+        if (wants(walk, a)) backward_add(walk, a, first_operand_gradient(p, o, gradient));
+        if (wants(walk, b)) backward_add(walk, b, second_operand_gradient(p, o, gradient));
+        break;
+    case OP_DROPOUT: {
+        op same_mask = *o;
+        same_mask.in[0] = gradient;
+        same_mask.out[0] = program_value_like(p, a);
+        backward_add(walk, a, program_emit(p, same_mask));
+        break;
+    }
+    case OP_COLUMNS:
+        if (wants(walk, a)) backward_add(walk, a, program_columns(p, gradient, 0, 0, cols));
+        if (wants(walk, b)) backward_add(walk, b, program_columns(p, gradient, 0, cols, value_of(p, b)->cols));
+        break;
+    case OP_SOFTMAX:
+        backward_add(walk, a,
+                     program_emit(p, (op){OP_SOFTMAX_SLOPE, {gradient, o->out[0]}, .out = {program_value_like(p, a)}}));
+        break;
+    case OP_PRODUCT: back_through_product(walk, o, gradient); break;
+    case OP_RESHAPE: backward_add(walk, a, program_reshape(p, gradient, rows, cols)); break;
+    default: break;
+    }
+}
+
+static bool reads_wanted(const backward_walk *walk, const op *o) {
+    for (int i = 0; i < OP_INPUTS; i++)
+        if (wants(walk, o->in[i])) return true;
+    return false;
+}
+
+void backward_run(backward_walk *walk) {
+    program *p = walk->program;
+    for (int index = 0; index < walk->op_count; index++) {
+        const op *o = &p->ops.items[index];
+        for (int i = 0; i < OP_OUTPUTS && reads_wanted(walk, o); i++) backward_want(walk, o->out[i]);
+    }
+    for (int index = walk->op_count - 1; index >= 0 && !p->failed; index--) {
+        op o = p->ops.items[index]; /* a copy: the list grows meanwhile */
+        if (!reads_wanted(walk, &o)) continue;
+        if (op_is_loss(&o)) {
+            struct value_gradient rows = walk->of[o.out[1]];
+            if (rows.loss_weight != 0) back_through_loss(walk, &o, 0, rows.loss_weight);
+            if (rows.sum) back_through_loss(walk, &o, rows.sum, 1);
+        } else if (walk->of[o.out[0]].sum) {
+            back_through(walk, &o, walk->of[o.out[0]].sum);
+        }
+    }
+}

@@ -1,0 +1,189 @@
+#include "graph/description.h"
+
+#include "graph/json_text.h"
+#include "layers/layers.h"
+#include "optim/optimizer.h"
+
+#include <float.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const field recipe_fields[] = {{FIELD(recipe, batch, FIELD_INTEGER), 0, INT32_MAX},
+                                      {FIELD(recipe, epochs, FIELD_INTEGER), 0, INT32_MAX},
+                                      {FIELD(recipe, steps, FIELD_INTEGER), 0, 0x1p53},
+                                      {0}};
+
+static wick_node last_node(const wick_graph *graph) { return (wick_node){graph->nodes.count}; }
+
+static wick_status read_node_name(const wick_graph *graph, const json_t *name, wick_node *found) {
+    if (!json_is_string(name)) return REFUSE("expected a layer's name in quotes");
+    found->id = graph_find(graph, json_string_value(name)) + 1;
+    return found->id ? WICK_OK : REFUSE("no earlier layer is named \"%.300s\"", json_string_value(name));
+}
+
+/* One name, or a list of names. */
+static wick_status read_node_names(const wick_graph *graph, const json_t *names, wick_node *nodes, int *count) {
+    if (json_array_size(names) > MAX_NODE_INPUTS) return REFUSE("there may be up to %d names", MAX_NODE_INPUTS);
+    *count = json_is_array(names) ? (int)json_array_size(names) : 1;
+    for (int i = 0; i < *count; i++)
+        TRY(read_node_name(graph, json_is_array(names) ? json_array_get(names, (size_t)i) : names, &nodes[i]));
+    return WICK_OK;
+}
+
+static wick_status add_layer_from(wick_graph *graph, const layer_type *type, json_t *entry, void *config) {
+    static const char *const common_keys[] = {"type", "name", "from", "share", "loss_weight", NULL};
+    fields_set_fallbacks(type->fields, config);
+    TRY(fields_from_json(type->fields, entry, common_keys, config));
+    json_t *name = json_object_get(entry, "name"), *from = json_object_get(entry, "from"),
+           *share = json_object_get(entry, "share"), *weight = json_object_get(entry, "loss_weight");
+    if (name && !json_is_string(name)) return REFUSE("name: expected text in quotes");
+    if (weight && !json_is_number(weight)) return REFUSE("loss_weight: expected a number");
+
+    wick_node inputs[MAX_NODE_INPUTS] = {last_node(graph)}, owner = {0};
+    int count = type->max_inputs ? 1 : 0;
+    if (count && !graph->nodes.count) return REFUSE("there is nothing for it to read; give the model an \"input\"");
+    wick_status status = from ? read_node_names(graph, from, inputs, &count) : WICK_OK;
+    if (status) return FAIL_WITHIN(status, "from");
+    status = share ? read_node_name(graph, share, &owner) : WICK_OK;
+    if (status) return FAIL_WITHIN(status, "share");
+
+    wick_node added = graph_add_sharing(graph, type, config, inputs, count, json_string_value(name), owner.id - 1);
+    if (weight || type->role == ROLE_LOSS) wick_minimize(graph, added, weight ? json_number_value(weight) : 1);
+    return graph_status(graph);
+}
+
+static wick_status read_layer(wick_graph *graph, json_t *entry) {
+    int index;
+    if (!json_is_object(entry)) return REFUSE("expected an object such as {\"type\": \"relu\"}");
+    wick_status status = json_choice(json_object_get(entry, "type"), layer_names, &index);
+    if (status) return FAIL_WITHIN(status, "type");
+    const layer_type *type = layer_types[index];
+    void *config = calloc(1, type->config_size + 1);
+    if (!config) return NO_MEMORY();
+    status = add_layer_from(graph, type, entry, config);
+    fields_release(type->fields, config);
+    free(config);
+    return status;
+}
+
+static wick_status read_layers(wick_graph *graph, json_t *layers) {
+    if (!json_is_array(layers)) return REFUSE("\"layers\" must be a list");
+    size_t index;
+    json_t *entry;
+    json_array_foreach (layers, index, entry) {
+        wick_status status = read_layer(graph, entry);
+        if (status) return FAIL_WITHIN(status, "layers[%zu]", index);
+    }
+    return WICK_OK;
+}
+
+/* "loss": NAME compares the last layer with a new input named "y". */
+static wick_status read_loss(wick_graph *graph, json_t *name) {
+    const char *names[MAX_LOSSES + 1] = {0};
+    const layer_type *types[MAX_LOSSES];
+    int count = 0, index;
+    for (int i = 0; layer_names[i]; i++) {
+        if (layer_types[i]->role != ROLE_LOSS) continue;
+        types[count] = layer_types[i];
+        names[count++] = layer_names[i];
+    }
+    TRY(json_choice(name, names, &index));
+    if (!graph->nodes.count) return REFUSE("there are no layers");
+    wick_node prediction = last_node(graph);
+    const char *predicted = node_at(graph, prediction.id - 1)->name;
+    if (types[index]->label_inputs)
+        wick_labels(graph, "y");
+    else
+        wick_input(graph, "y", node_at(graph, prediction.id - 1)->shape);
+    TRY(graph_status(graph));
+    json_t *entry = json_pack("{sO s[ss]}", "type", name, "from", predicted, "y");
+    wick_status status = entry ? read_layer(graph, entry) : NO_MEMORY();
+    json_decref(entry);
+    return status;
+}
+
+static wick_status read_outputs(wick_graph *graph, json_t *names) {
+    size_t count = json_is_array(names) ? json_array_size(names) : 1;
+    for (size_t i = 0; i < count; i++) {
+        wick_node output;
+        TRY(read_node_name(graph, json_is_array(names) ? json_array_get(names, i) : names, &output));
+        wick_output(graph, output);
+    }
+    return graph_status(graph);
+}
+
+static wick_status read_recipe(wick_graph *graph, json_t *train) {
+    static const char *const keys[] = {"batch", "epochs", "steps", NULL};
+    TRY(optimizer_from_json(train, keys, &graph->recipe.optimizer));
+    json_t *lengths = json_pack("{sO* sO* sO*}", keys[0], json_object_get(train, keys[0]), keys[1],
+                                json_object_get(train, keys[1]), keys[2], json_object_get(train, keys[2]));
+    wick_status status = lengths ? fields_from_json(recipe_fields, lengths, NULL, &graph->recipe) : NO_MEMORY();
+    json_decref(lengths);
+    return status ? status : fields_check(recipe_fields, &graph->recipe);
+}
+
+static wick_status read_description(wick_graph *graph, json_t *root) {
+    static const field input_field[] = {{"input", FIELD_SHAPE, .offset = 0}, {0}};
+    static const char *const keys[] = {"layers", "loss", "outputs", "train", NULL};
+    static wick_status (*const readers[])(wick_graph *, json_t *) = {NULL, read_loss, read_outputs, read_recipe};
+    wick_shape shape = {0};
+    TRY(fields_from_json(input_field, root, keys, &shape));
+    if (json_object_get(root, "input")) wick_input(graph, "x", shape);
+    TRY(graph_status(graph));
+    TRY(read_layers(graph, json_object_get(root, "layers")));
+    for (int i = 1; keys[i]; i++) {
+        json_t *section = json_object_get(root, keys[i]);
+        wick_status status = section ? readers[i](graph, section) : WICK_OK;
+        if (status) return FAIL_WITHIN(status, "%s", keys[i]);
+    }
+    return WICK_OK;
+}
+
+wick_status graph_from_text(wick_graph **graph, const char *text, size_t length) {
+    json_t *root;
+    TRY(json_parse(text, length, &root));
+    wick_graph *built = wick_graph_new();
+    wick_status status = built ? read_description(built, root) : NO_MEMORY();
+    json_decref(root);
+    if (status)
+        wick_graph_free(built);
+    else
+        *graph = built;
+    return status;
+}
+
+wick_status wick_graph_from_json(wick_graph **graph, const char *text) {
+    REQUIRE(graph);
+    *graph = NULL;
+    REQUIRE(text);
+    return graph_from_text(graph, text, strnlen(text, MAX_JSON_BYTES + 1));
+}
+
+static bool write_names(const wick_graph *graph, const int *nodes, int count, json_t *object, const char *key) {
+    json_t *names = json_array();
+    if (json_object_set_new(object, key, names)) return false;
+    for (int i = 0; i < count; i++)
+        if (json_array_append_new(names, json_string(node_at(graph, nodes[i])->name))) return false;
+    return true;
+}
+
+static bool write_layer(const wick_graph *graph, const node *n, json_t *layers) {
+    const node *owner = node_at(graph, n->owner);
+    json_t *entry = json_pack("{ss ss}", "type", n->type->name, "name", n->name);
+    bool has_weight = n->loss_weight != 0 || n->type->role == ROLE_LOSS;
+    return !json_array_append_new(layers, entry) && fields_to_json(n->type->fields, n->config, entry) &&
+           (!n->input_count || write_names(graph, n->inputs, n->input_count, entry, "from")) &&
+           (owner == n || !json_object_set_new(entry, "share", json_string(owner->name))) &&
+           (!has_weight || !json_object_set_new(entry, "loss_weight", json_real(n->loss_weight)));
+}
+
+wick_status graph_to_text(const wick_graph *graph, char **text) {
+    json_t *root = json_pack("{s[] s{}}", "layers", "train"), *train = json_object_get(root, "train");
+    bool whole = write_names(graph, graph->outputs.items, graph->outputs.count, root, "outputs") &&
+                 optimizer_to_json(&graph->recipe.optimizer, train) &&
+                 fields_to_json(recipe_fields, &graph->recipe, train);
+    FOR_EACH (n, graph->nodes) whole = whole && write_layer(graph, n, json_object_get(root, "layers"));
+    wick_status status = json_print(whole ? root : NULL, text);
+    json_decref(root);
+    return status;
+}

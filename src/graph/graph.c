@@ -1,0 +1,308 @@
+#include "graph/graph.h"
+
+#include <float.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+wick_graph *wick_graph_new(void) {
+    wick_graph *graph = calloc(1, sizeof *graph);
+    if (!graph) return NULL;
+    graph->names = json_object();
+    graph->counts = json_object();
+    graph->recipe.optimizer = wick_adamw(1e-3);
+    if (graph->names && graph->counts) return graph;
+    wick_graph_free(graph);
+    return NULL;
+}
+
+static void node_free(node *n) {
+    free(n->config);
+    free(n->name);
+    free(n->inputs);
+}
+
+void wick_graph_free(wick_graph *graph) {
+    if (!graph) return;
+    FOR_EACH (n, graph->nodes) node_free(n);
+    free(graph->nodes.items);
+    free(graph->parameters.items);
+    free(graph->inputs.items);
+    free(graph->outputs.items);
+    free(graph->losses.items);
+    json_decref(graph->names);
+    json_decref(graph->counts);
+    free(graph);
+}
+
+bool graph_note(wick_graph *graph, wick_status status) {
+    if (graph && !graph->status && status) {
+        graph->status = status;
+        snprintf(graph->message, sizeof graph->message, "%s", wick_error());
+    }
+    return graph && !graph->status;
+}
+
+wick_status graph_status(const wick_graph *graph) {
+    if (!graph) return FAIL(WICK_OUT_OF_MEMORY, "the graph is NULL, as wick_graph_new returns it without memory");
+    return graph->status ? FAIL(graph->status, "%s", graph->message) : WICK_OK;
+}
+
+int graph_find(const wick_graph *graph, const char *name) {
+    json_t *index = json_object_get(graph->names, name);
+    return index ? (int)json_integer_value(index) : -1;
+}
+
+wick_status name_check(const char *name) {
+    if (!name || !*name) return REFUSE("a name is empty");
+    if (strnlen(name, MAX_NAME_BYTES + 1) > MAX_NAME_BYTES)
+        return REFUSE("the name '%.40s...' is longer than %d bytes", name, MAX_NAME_BYTES);
+    for (const char *c = name; *c; c++)
+        if (*c == '/' || (unsigned char)*c < ' ' || *c == 0x7f)
+            return REFUSE("the name that starts '%.*s' has a '/' or a control character", (int)(c - name), name);
+    json_error_t error;
+    json_t *text = json_pack_ex(&error, 0, "s", name);
+    json_decref(text);
+    if (text) return WICK_OK;
+    return json_error_code(&error) == json_error_invalid_utf8 ? REFUSE("a name is not valid UTF-8") : NO_MEMORY();
+}
+
+static wick_status set_name(wick_graph *graph, node *n, int index, const char *name) {
+    TRY(name_check(name));
+    int holder = graph_find(graph, name);
+    if (holder == index) return WICK_OK;
+    if (holder >= 0) return REFUSE("two layers are named '%s'", name);
+    char *copy = strdup(name);
+    if (!copy || json_object_set_new(graph->names, name, json_integer(index))) {
+        free(copy);
+        return NO_MEMORY();
+    }
+    if (n->name) json_object_del(graph->names, n->name);
+    free(n->name);
+    n->name = copy;
+    return WICK_OK;
+}
+
+static wick_status set_default_name(wick_graph *graph, node *n) {
+    char name[64];
+    json_int_t count = json_integer_value(json_object_get(graph->counts, n->type->name));
+    do snprintf(name, sizeof name, "%s_%lld", n->type->name, ++count);
+    while (graph_find(graph, name) >= 0);
+    if (json_object_set_new(graph->counts, n->type->name, json_integer(count))) return NO_MEMORY();
+    return set_name(graph, n, graph->nodes.count, name);
+}
+
+static wick_status check_node(const wick_graph *graph, wick_node n) {
+    return n.id >= 1 && n.id <= graph->nodes.count ? WICK_OK : REFUSE("a node is not one of this graph's");
+}
+
+static bool is_usable(wick_graph *graph, wick_node n) {
+    return graph_note(graph, WICK_OK) && graph_note(graph, check_node(graph, n));
+}
+
+wick_status infer_same_shape(const layer_query *query, wick_shape *output) {
+    *output = query->inputs[0];
+    for (int i = 1; i < query->input_count; i++)
+        if (!shapes_agree(output, &query->inputs[i]))
+            return REFUSE("the shapes %s and %s differ", SHAPE_TEXT(*output), SHAPE_TEXT(query->inputs[i]));
+    return WICK_OK;
+}
+
+wick_shape loss_shape(const wick_shape *prediction) {
+    wick_shape shape = *prediction;
+    if (shape.rank) shape.dims[shape.rank - 1] = 1;
+    return shape;
+}
+
+wick_status node_infer(const node *n, const wick_shape *input_shapes, wick_shape *output) {
+    wick_status status = n->type->infer(&(layer_query){n->type, n->config, input_shapes, n->input_count}, output);
+    if (!status) status = shape_check(output);
+    return status ? FAIL_WITHIN(status, "layer '%s'", n->name) : WICK_OK;
+}
+
+static wick_status connect_inputs(wick_graph *graph, node *n, const wick_node *inputs, int count, wick_shape *shapes) {
+    const layer_type *type = n->type;
+    if (count < type->min_inputs || count > type->max_inputs || (count && !inputs))
+        return type->min_inputs == type->max_inputs
+                   ? REFUSE("it takes %d inputs, not %d", type->min_inputs, count)
+                   : REFUSE("it takes %d to %d inputs, not %d", type->min_inputs, type->max_inputs, count);
+    n->inputs = calloc((size_t)count + 1, sizeof *n->inputs);
+    if (!n->inputs) return NO_MEMORY();
+    n->input_count = count;
+    for (int i = 0; i < count; i++) {
+        TRY(check_node(graph, inputs[i]));
+        node *input = node_at(graph, n->inputs[i] = inputs[i].id - 1);
+        bool wants_labels = i < 32 && type->label_inputs >> i & 1;
+        if (wants_labels != (input->type->role == ROLE_LABELS))
+            return REFUSE("its input '%s' must %sbe labels", input->name, wants_labels ? "" : "not ");
+        /* Labels take their shape from their first reader: one for each vector of scores. */
+        if (wants_labels && i > 0 && !input->is_read && shapes[0].rank) {
+            input->shape = shapes[0];
+            input->shape.dims[--input->shape.rank] = 0;
+        }
+        input->is_read = true;
+        shapes[i] = input->shape;
+    }
+    return WICK_OK;
+}
+
+static wick_status attach_parameters(wick_graph *graph, node *n, const wick_shape *shapes, int owner) {
+    parameter declared[MAX_LAYER_PARAMETERS] = {0};
+    layer_query query = {n->type, n->config, shapes, n->input_count};
+    n->parameter_count = n->type->declare ? n->type->declare(&query, declared) : 0;
+    n->owner = owner < 0 ? graph->nodes.count : node_at(graph, owner)->owner;
+    n->first_parameter = owner < 0 ? graph->parameters.count : node_at(graph, owner)->first_parameter;
+    if (owner >= 0 &&
+        (node_at(graph, owner)->type != n->type || node_at(graph, owner)->parameter_count != n->parameter_count))
+        return REFUSE("it cannot share with '%s', which has other parameters", node_at(graph, owner)->name);
+    for (int i = 0; i < n->parameter_count; i++) {
+        TRY(shape_check(&declared[i].shape));
+        declared[i].node = n->owner;
+        if (owner < 0) {
+            if (!LIST_PUSH(graph->parameters, declared[i])) return NO_MEMORY();
+            continue;
+        }
+        const parameter *shared = &graph->parameters.items[n->first_parameter + i];
+        if (!shapes_agree(&shared->shape, &declared[i].shape))
+            return REFUSE("it needs a %s of %s, but that of '%s' is %s", shared->role, SHAPE_TEXT(declared[i].shape),
+                          node_at(graph, owner)->name, SHAPE_TEXT(shared->shape));
+    }
+    return WICK_OK;
+}
+
+static wick_status build_node(wick_graph *graph, node *n, const void *config, const wick_node *inputs, int count,
+                              const char *name, int owner) {
+    if (graph->nodes.count == MAX_NODES) return REFUSE("a graph may have up to %d layers", MAX_NODES);
+    TRY(name ? set_name(graph, n, graph->nodes.count, name) : set_default_name(graph, n));
+    wick_shape shapes[MAX_NODE_INPUTS] = {{0}};
+    wick_status status = fields_check(n->type->fields, config);
+    if (!status) status = connect_inputs(graph, n, inputs, count, shapes);
+    if (status) return FAIL_WITHIN(status, "layer '%s'", n->name);
+    n->config = fields_clone(n->type->fields, config, n->type->config_size);
+    if (!n->config) return NO_MEMORY();
+    TRY(node_infer(n, shapes, &n->shape));
+    status = attach_parameters(graph, n, shapes, owner);
+    if (status) return FAIL_WITHIN(status, "layer '%s'", n->name);
+    bool is_input = n->type->role == ROLE_INPUT || n->type->role == ROLE_LABELS;
+    if (is_input && !LIST_PUSH(graph->inputs, graph->nodes.count)) return NO_MEMORY();
+    return LIST_PUSH(graph->nodes, *n) ? WICK_OK : NO_MEMORY();
+}
+
+wick_node graph_add_sharing(wick_graph *graph, const layer_type *type, const void *config, const wick_node *inputs,
+                            int count, const char *name, int owner) {
+    node n = {.type = type};
+    if (graph_note(graph, WICK_OK) && graph_note(graph, build_node(graph, &n, config, inputs, count, name, owner)))
+        return (wick_node){graph->nodes.count};
+    node_free(&n);
+    return (wick_node){0};
+}
+
+wick_node graph_add(wick_graph *graph, const layer_type *type, const void *config, const wick_node *inputs, int count,
+                    const char *name) {
+    wick_node added = graph_add_sharing(graph, type, config, inputs, count, name, -1);
+    return type->role == ROLE_LOSS ? wick_minimize(graph, added, 1) : added;
+}
+
+wick_node wick_name(wick_graph *graph, wick_node node, const char *name) {
+    if (is_usable(graph, node)) graph_note(graph, set_name(graph, node_at(graph, node.id - 1), node.id - 1, name));
+    return node;
+}
+
+wick_node wick_output(wick_graph *graph, wick_node node) {
+    if (is_usable(graph, node) && !LIST_PUSH(graph->outputs, node.id - 1)) graph_note(graph, NO_MEMORY());
+    return node;
+}
+
+static wick_status set_loss_weight(wick_graph *graph, int index, double weight) {
+    node *n = node_at(graph, index);
+    if (!(fabs(weight) <= FLT_MAX)) return REFUSE("layer '%s': the loss weight is not finite", n->name);
+    if (n->type->role == ROLE_LABELS) return REFUSE("the labels '%s' cannot be a loss", n->name);
+    int kept = 0;
+    FOR_EACH (loss, graph->losses)
+        if (*loss != index) graph->losses.items[kept++] = *loss;
+    graph->losses.count = kept;
+    n->loss_weight = weight;
+    if (weight == 0) return WICK_OK;
+    if (!LIST_PUSH(graph->losses, index)) return NO_MEMORY();
+    /* In the order of the nodes, as a copy of the graph will have them. */
+    for (int *at = &graph->losses.items[kept]; at > graph->losses.items && at[-1] > index; at--) {
+        at[0] = at[-1];
+        at[-1] = index;
+    }
+    return WICK_OK;
+}
+
+wick_node wick_minimize(wick_graph *graph, wick_node node, double weight) {
+    if (is_usable(graph, node)) graph_note(graph, set_loss_weight(graph, node.id - 1, weight));
+    return node;
+}
+
+void graph_mark_ancestors(const wick_graph *graph, bool *marked) {
+    for (int index = graph->nodes.count - 1; index >= 0; index--)
+        for (int i = 0; marked[index] && i < node_at(graph, index)->input_count; i++)
+            marked[node_at(graph, index)->inputs[i]] = true;
+}
+
+/* `twins` maps each node to its counterpart, where it has one. */
+static wick_node reapply(wick_graph *graph, int from, int to, wick_node *twins, bool *leads_on) {
+    leads_on[to] = true;
+    graph_mark_ancestors(graph, leads_on);
+    for (int index = from + 1; index <= to; index++) {
+        node n = *node_at(graph, index);
+        wick_node inputs[MAX_NODE_INPUTS];
+        bool depends = false;
+        for (int i = 0; i < n.input_count; i++) {
+            depends |= twins[n.inputs[i]].id != 0;
+            inputs[i] = twins[n.inputs[i]].id ? twins[n.inputs[i]] : (wick_node){n.inputs[i] + 1};
+        }
+        if (!depends || !leads_on[index]) continue;
+        twins[index] = graph_add_sharing(graph, n.type, n.config, inputs, n.input_count, NULL, index);
+        wick_minimize(graph, twins[index], n.loss_weight);
+    }
+    if (!twins[to].id)
+        graph_note(graph, REFUSE("wick_reapply: '%s' does not depend on '%s'", node_at(graph, to)->name,
+                                 node_at(graph, from)->name));
+    return twins[to];
+}
+
+wick_node wick_reapply(wick_graph *graph, wick_node from, wick_node to, wick_node input) {
+    wick_node result = {0};
+    if (!is_usable(graph, from) || !is_usable(graph, to) || !is_usable(graph, input)) return result;
+    wick_node *twins = calloc((size_t)graph->nodes.count, sizeof *twins);
+    bool *leads_on = calloc((size_t)graph->nodes.count, sizeof *leads_on);
+    if (twins && leads_on) {
+        twins[from.id - 1] = input;
+        result = reapply(graph, from.id - 1, to.id - 1, twins, leads_on);
+    } else {
+        graph_note(graph, NO_MEMORY());
+    }
+    free(twins);
+    free(leads_on);
+    return result;
+}
+
+static int default_output(const wick_graph *graph) {
+    FOR_EACH (loss, graph->losses)
+        if (node_at(graph, *loss)->type->role == ROLE_LOSS) return node_at(graph, *loss)->inputs[0];
+    return graph->nodes.count - 1;
+}
+
+wick_status graph_seal(wick_graph **copy, const wick_graph *graph) {
+    TRY(graph_status(graph));
+    if (!graph->nodes.count) return REFUSE("the graph has no layers");
+    if (graph->losses.count > MAX_LOSSES) return REFUSE("a graph may have up to %d losses", MAX_LOSSES);
+    wick_graph *sealed = *copy = wick_graph_new();
+    if (!sealed) return NO_MEMORY();
+    sealed->recipe = graph->recipe;
+    FOR_EACH (n, graph->nodes) {
+        wick_node inputs[MAX_NODE_INPUTS];
+        for (int i = 0; i < n->input_count; i++) inputs[i].id = n->inputs[i] + 1;
+        int owner = n->owner == sealed->nodes.count ? -1 : n->owner;
+        wick_node added = graph_add_sharing(sealed, n->type, n->config, inputs, n->input_count, n->name, owner);
+        if (n->loss_weight != 0) wick_minimize(sealed, added, n->loss_weight);
+    }
+    FOR_EACH (output, graph->outputs) wick_output(sealed, (wick_node){*output + 1});
+    if (!graph->outputs.count) wick_output(sealed, (wick_node){default_output(graph) + 1});
+    return graph_status(sealed);
+}

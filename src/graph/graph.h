@@ -1,0 +1,122 @@
+/* Nodes, edges and parameters, and what a layer has to provide. */
+#pragma once
+
+#include "core/error.h"
+#include "core/program.h"
+#include "core/shape.h"
+#include "graph/fields.h"
+
+#include <wick/graph.h>
+
+enum { MAX_NODES = 1 << 15, MAX_NODE_INPUTS = 64, MAX_NAME_BYTES = 255, MAX_LAYER_PARAMETERS = 4 };
+
+typedef struct {
+    const char *role; /* the name is "NODE.role" */
+    wick_shape shape;
+    wick_init init;       /* never WICK_INIT_DEFAULT, unless `values` is set */
+    const double *values; /* initial values, owned by the node's config */
+    int64_t fan_in, fan_out;
+    bool trainable;
+    bool packed; /* products read it */
+    int node;
+} parameter;
+
+typedef struct layer_type layer_type;
+
+/* A layer's question to its shape rule. Dimensions may be WICK_VARIABLE while the graph is built; the rule is asked
+ * again with the real ones. */
+typedef struct {
+    const layer_type *type;
+    const void *config;
+    const wick_shape *inputs;
+    int input_count;
+} layer_query;
+
+/* What a layer is given to turn itself into ops. Gradients follow from the ops. */
+typedef struct {
+    layer_query query;
+    program *program;
+    const value_id *inputs, *parameters;
+    wick_shape shape; /* of the output */
+    int64_t batch;
+    int node;
+    bool training;
+} layer_call;
+
+typedef enum { ROLE_LAYER, ROLE_INPUT, ROLE_LABELS, ROLE_LOSS } layer_role;
+
+struct layer_type {
+    const char *name;
+    layer_role role;
+    int min_inputs, max_inputs;
+    unsigned label_inputs; /* a bit for each input that must be labels; the others must not */
+    const field *fields;
+    size_t config_size;
+    int variant;     /* for layers that share their functions */
+    bool has_a_kink; /* its slope jumps, so that rounding can change a gradient by much */
+    wick_status (*infer)(const layer_query *query, wick_shape *output);
+    /* Returns how many it filled in. NULL: the layer has none. */
+    int (*declare)(const layer_query *query, parameter *parameters);
+    value_id (*lower)(const layer_call *call);
+};
+
+typedef struct {
+    const layer_type *type;
+    void *config;
+    char *name;
+    int *inputs;
+    int input_count;
+    wick_shape shape;
+    int owner; /* the node whose parameters it uses: itself, unless it shares */
+    int first_parameter, parameter_count;
+    double loss_weight;
+    bool is_read;
+} node;
+
+/* What a description's "train" says. */
+typedef struct {
+    wick_optimizer optimizer;
+    int64_t batch, epochs, steps;
+} recipe;
+
+typedef LIST(int) index_list;
+
+/* Nodes are in the order of their creation, so each comes after its inputs. wick_node.id is the index plus 1. */
+struct wick_graph {
+    LIST(node) nodes;
+    LIST(parameter) parameters;
+    index_list inputs, outputs, losses;
+    json_t *names;  /* name -> index */
+    json_t *counts; /* layer type -> default names given out */
+    recipe recipe;
+    wick_status status; /* of the first mistake */
+    char message[MESSAGE_BYTES];
+};
+
+static inline node *node_at(const wick_graph *graph, int index) { return &graph->nodes.items[index]; }
+
+/* Adds a node, or records the mistake and returns node 0. The config is copied. */
+wick_node graph_add(wick_graph *graph, const layer_type *type, const void *config, const wick_node *inputs, int count,
+                    const char *name);
+/* The same, with the parameters of the node at index `owner`; -1: with its own. */
+wick_node graph_add_sharing(wick_graph *graph, const layer_type *type, const void *config, const wick_node *inputs,
+                            int count, const char *name, int owner);
+/* Keeps the thread's message as the graph's mistake if `status` is the first failure. Returns whether all is well. */
+bool graph_note(wick_graph *graph, wick_status status);
+/* The graph's first mistake, if any. */
+wick_status graph_status(const wick_graph *graph);
+
+/* A node's index, or -1. */
+int graph_find(const wick_graph *graph, const char *name);
+wick_status name_check(const char *name);
+/* A copy for a model, with the default output filled in. */
+wick_status graph_seal(wick_graph **copy, const wick_graph *graph);
+/* Marks everything that the marked nodes depend on. */
+void graph_mark_ancestors(const wick_graph *graph, bool *marked);
+
+/* Runs a node's shape rule on the shapes of all nodes, naming the layer in a refusal. */
+wick_status node_infer(const node *n, const wick_shape *input_shapes, wick_shape *output);
+/* The shape rule of a layer whose inputs and output all have one shape. */
+wick_status infer_same_shape(const layer_query *query, wick_shape *output);
+/* The shape rule of a loss: its first input, with a last dimension of 1. */
+wick_shape loss_shape(const wick_shape *prediction);

@@ -1,0 +1,120 @@
+#include "io/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <limits.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <zlib.h>
+
+static wick_status read_all(gzFile file, const char *path, size_t capacity, bytes *contents) {
+    size_t limit = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE) / 2;
+    for (;; capacity = capacity < limit / 2 ? 2 * capacity : limit) {
+        if (capacity > limit || contents->size == limit)
+            return FAIL(WICK_OUT_OF_MEMORY, "%s is larger than half of this machine's memory", path);
+        char *grown = realloc(contents->data, capacity + 1);
+        if (!grown) return NO_MEMORY();
+        contents->data = grown;
+        contents->size += gzfread(grown + contents->size, 1, capacity - contents->size, file);
+        if (contents->size < capacity) break;
+    }
+    int code;
+    contents->data[contents->size] = 0;
+    gzerror(file, &code);
+    if (code == Z_ERRNO) return fail_errno("cannot read %s", path);
+    if (code == Z_MEM_ERROR) return NO_MEMORY();
+    return code ? BAD_FILE("%s: the gzip data is %s", path, code == Z_BUF_ERROR ? "cut off" : "damaged") : WICK_OK;
+}
+
+wick_status file_read(const char *path, bytes *contents) {
+    *contents = (bytes){0};
+    struct stat facts;
+    if (stat(path, &facts)) return fail_errno("cannot open %s", path);
+    gzFile file = gzopen(path, "rbe");
+    if (!file) return fail_errno("cannot open %s", path);
+    wick_status status = read_all(file, path, (size_t)facts.st_size + 4096, contents);
+    gzclose(file);
+    if (status) {
+        free(contents->data);
+        *contents = (bytes){0};
+    }
+    return status;
+}
+
+static bool write_all(int descriptor, const bytes *pieces, int count) {
+    for (const bytes *piece = pieces; piece < pieces + count; piece++)
+        for (size_t done = 0; done < piece->size;) {
+            ssize_t written = write(descriptor, piece->data + done, piece->size - done);
+            if (written < 0 && errno != EINTR) return false;
+            if (written > 0) done += (size_t)written;
+        }
+    return true;
+}
+
+/* Writing past the limit would end the process with SIGXFSZ. */
+static bool within_size_limit(const bytes *pieces, int count) {
+    struct rlimit limit;
+    size_t total = 0;
+    for (int i = 0; i < count; i++) total += pieces[i].size;
+    errno = EFBIG;
+    return getrlimit(RLIMIT_FSIZE, &limit) || total <= limit.rlim_cur;
+}
+
+static int create_temporary(int folder, char *name, size_t size) {
+    static atomic_uint serial;
+    int descriptor;
+    do {
+        snprintf(name, size, ".wick-%d-%u.tmp", (int)getpid(), serial++);
+        descriptor = openat(folder, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    } while (descriptor < 0 && errno == EEXIST);
+    return descriptor;
+}
+
+static bool replace_in(int folder, const char *name, const struct stat *old, const bytes *pieces, int count) {
+    char temporary[64];
+    int descriptor = create_temporary(folder, temporary, sizeof temporary);
+    if (descriptor < 0) return false;
+    if (old) fchmod(descriptor, old->st_mode & 0777); /* not every file system can */
+    bool done =
+        write_all(descriptor, pieces, count) && !fsync(descriptor) && !renameat(folder, temporary, folder, name);
+    int cause = errno;
+    close(descriptor);
+    if (done)
+        fsync(folder);
+    else
+        unlinkat(folder, temporary, 0);
+    errno = cause;
+    return done;
+}
+
+wick_status file_replace(const char *path, const bytes *pieces, int count) {
+    char target[PATH_MAX], copy[PATH_MAX];
+    struct stat old;
+    bool exists = !stat(path, &old);
+    if (exists && !S_ISREG(old.st_mode))
+        return FAIL(WICK_FILE_ERROR, "cannot write %s: it is not a regular file", path);
+    /* Replace what a link points to, not the link. */
+    if ((!exists || !realpath(path, target)) && snprintf(target, sizeof target, "%s", path) >= PATH_MAX)
+        return FAIL(WICK_FILE_ERROR, "cannot write %.100s...: the path is too long", path);
+    int folder = open(dirname(memcpy(copy, target, strlen(target) + 1)), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    bool done = folder >= 0 && within_size_limit(pieces, count) &&
+                replace_in(folder, basename(target), exists ? &old : NULL, pieces, count);
+    wick_status status = done ? WICK_OK : fail_errno("cannot write %s", path);
+    if (folder >= 0) close(folder);
+    return status;
+}
+
+void swap_bytes(char *data, size_t count, size_t element) {
+    for (size_t i = 0; element > 1 && i < count; i++)
+        for (char *low = data + i * element, *high = low + element - 1; low < high; low++, high--) {
+            char kept = *low;
+            *low = *high;
+            *high = kept;
+        }
+}

@@ -1,0 +1,20 @@
+/* Whole files in and out. Messages name the path. */
+#pragma once
+
+#include "core/error.h"
+
+typedef struct {
+    char *data;
+    size_t size;
+} bytes;
+
+/* Reads a file, through gzip if it is compressed. The caller frees the data, which is followed by a zero byte. */
+wick_status file_read(const char *path, bytes *contents);
+
+/* Writes the pieces under a temporary name, flushes them to the disk and renames the file. */
+wick_status file_replace(const char *path, const bytes *pieces, int count);
+
+/* Reverses the bytes of each element. */
+void swap_bytes(char *data, size_t count, size_t element);
+
+#define BAD_FILE(...) FAIL(WICK_BAD_FILE, __VA_ARGS__)

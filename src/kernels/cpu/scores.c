@@ -1,0 +1,86 @@
+/* Ops that look at a whole row: softmax, argmax and the losses. Their sums are kept in double. */
+#include "kernels/cpu/variant.h"
+#include "kernels/formulas/losses.h"
+
+static int64_t place_of_peak(const real *row, int64_t cols) {
+    int64_t best = 0;
+    for (int64_t col = 1; col < cols; col++)
+        if (row[col] > row[best] || isnan(row[best])) best = col;
+    return best;
+}
+
+/* Returns the sum of the terms, and stores them if asked. */
+static real softmax_terms(const real *row, real peak, real *terms, int64_t cols) {
+    double total = 0;
+    for (int64_t col = 0; col < cols; col++) {
+        real term = softmax_term(row[col], peak);
+        if (terms) terms[col] = term;
+        total += term;
+    }
+    return R(total);
+}
+
+static void softmax_row(const real *in, real *out, int64_t cols) {
+    real total = softmax_terms(in, in[place_of_peak(in, cols)], out, cols);
+    for (int64_t col = 0; col < cols; col++) out[col] /= total;
+}
+
+static void softmax_slope_row(const real *gradient, const real *probability, real *out, int64_t cols) {
+    double dot = 0;
+    for (int64_t col = 0; col < cols; col++) dot += gradient[col] * probability[col];
+    for (int64_t col = 0; col < cols; col++) out[col] = softmax_slope(gradient[col], probability[col], R(dot));
+}
+
+static real cross_entropy_row(const cpu_launch *work, const op *o, int64_t row, real scale) {
+    matrix logits = matrix_of(work, o->in[0]);
+    const real *in = row_of(logits, row);
+    real *gradient = row_of(matrix_of(work, o->out[0]), row), *hit = row_of(matrix_of(work, o->out[2]), row);
+    int32_t label = ((const int32_t *)matrix_of(work, o->in[1]).data)[row];
+    bool valid = label >= 0 && label < logits.cols;
+    if (!valid && o->out[1]) {
+        raise_to(&run_state(work->run)->bad_label, label_report(o->index, label));
+        raise_alarm(work, ALARM_BAD_LABEL);
+    }
+    int64_t best = place_of_peak(in, logits.cols);
+    real total = softmax_terms(in, in[best], gradient, logits.cols);
+    real loss = valid ? cross_entropy_value(in[label], in[best], total) : R(NAN);
+    scale = gradient_scale(loss, scale);
+    for (int64_t col = 0; gradient && col < logits.cols; col++)
+        gradient[col] = scale * cross_entropy_slope(gradient[col] / total, col == label);
+    if (hit) *hit = best == label && !isnan(loss);
+    return loss;
+}
+
+static real point_loss_row(const cpu_launch *work, const op *o, int64_t row, real scale) {
+    matrix predictions = matrix_of(work, o->in[0]);
+    const real *in = row_of(predictions, row), *wanted = o->in[1] ? row_of(matrix_of(work, o->in[1]), row) : in;
+    real *gradient = row_of(matrix_of(work, o->out[0]), row);
+    double total = 0;
+    for (int64_t col = 0; col < predictions.cols; col++)
+        total += point_loss_value((point_loss)o->variant, in[col], wanted[col]);
+    real loss = R(total / (double)predictions.cols);
+    scale = gradient_scale(loss, scale) / R(predictions.cols);
+    for (int64_t col = 0; gradient && col < predictions.cols; col++)
+        gradient[col] = scale * point_loss_slope((point_loss)o->variant, in[col], wanted[col]);
+    return loss;
+}
+
+static void loss_row(const cpu_launch *work, const op *o, int64_t row) {
+    real scale = R(o->scalar[0]) * (o->in[2] ? *row_of(matrix_of(work, o->in[2]), row) : R(1));
+    real loss = (o->kind == OP_CROSS_ENTROPY ? cross_entropy_row : point_loss_row)(work, o, row, scale);
+    if (!o->out[1]) return;
+    *row_of(matrix_of(work, o->out[1]), row) = loss;
+    check_finite(work, &loss, 1);
+}
+
+void score_rows(const cpu_launch *work, const op *o, span rows) {
+    matrix a = matrix_of(work, o->in[0]), b = matrix_of(work, o->in[1]), out = matrix_of(work, o->out[0]);
+    for (int64_t row = rows.first; row < rows.first + rows.count; row++) {
+        switch (o->kind) {
+        case OP_SOFTMAX: softmax_row(row_of(a, row), row_of(out, row), a.cols); break;
+        case OP_SOFTMAX_SLOPE: softmax_slope_row(row_of(a, row), row_of(b, row), row_of(out, row), a.cols); break;
+        case OP_ARGMAX: ((int32_t *)out.data)[row] = (int32_t)place_of_peak(row_of(a, row), a.cols); break;
+        default: loss_row(work, o, row);
+        }
+    }
+}

@@ -1,0 +1,79 @@
+/* What the files of one variant share. */
+#pragma once
+
+#include "kernels/cpu/kernels.h"
+#include "kernels/formulas/bookkeeping.h"
+
+#define PASTE(name, variant) name##_##variant
+#define EXPAND_AND_PASTE(name, variant) PASTE(name, variant)
+#define VARIANT(name) EXPAND_AND_PASTE(name, WICK_VARIANT)
+
+/* A value in memory. The stride of a single row is 0, so that it repeats. */
+typedef struct {
+    real *data;
+    int64_t rows, cols, stride;
+} matrix;
+
+static inline matrix matrix_of(const cpu_launch *work, value_id x) {
+    const value *v = value_of(&work->plan->program, x);
+    return (matrix){value_address(&work->plan->program, work->run, x), v->rows, v->cols, v->rows > 1 ? v->stride : 0};
+}
+
+static inline real *row_of(matrix m, int64_t row) { return m.data ? m.data + row * m.stride : NULL; }
+
+typedef struct {
+    int64_t first, count;
+} span;
+
+static inline span span_of(int64_t index, int64_t size, int64_t total) {
+    return (span){index * size, smaller(size, total - index * size)};
+}
+
+static inline void raise_to(uint64_t *word, uint64_t wanted) {
+    uint64_t seen = __atomic_load_n(word, __ATOMIC_RELAXED);
+    while (seen < wanted &&
+           !__atomic_compare_exchange_n(word, &seen, wanted, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+    }
+}
+
+static inline void raise_alarm(const cpu_launch *work, alarm_level level) {
+    raise_to(&run_state(work->run)->alarm, alarm_tag(work->run->clock.run, level));
+}
+
+/* Sums along a row keep this many partial sums, so that the compiler may use vectors without reordering. */
+enum { LANES = 8 };
+
+static inline void check_finite(const cpu_launch *work, const real *values, int64_t count) {
+    int bad = 0;
+    for (int64_t i = 0; i < count; i++) bad |= !(fabs(values[i]) < R(INFINITY));
+    if (bad) raise_alarm(work, ALARM_NOT_FINITE);
+}
+
+#define transfer_rows VARIANT(transfer_rows)
+#define map_rows VARIANT(map_rows)
+#define map_span VARIANT(map_span)
+#define score_rows VARIANT(score_rows)
+#define product_tile VARIANT(product_tile)
+#define run_gradients VARIANT(run_gradients)
+#define run_collect VARIANT(run_collect)
+#define run_update VARIANT(run_update)
+
+/* transfer.c: OP_LOAD and OP_STORE */
+void transfer_rows(const cpu_launch *work, const op *o, span rows);
+/* elementwise.c: OP_MAP, OP_DROPOUT, OP_RANDOM, OP_COLUMNS and OP_RESHAPE */
+void map_rows(const cpu_launch *work, const op *o, span rows);
+/* out = the op's function of a and b, over part of a row. */
+void map_span(const op *o, const real *a, const real *b, real *out, int64_t count);
+/* scores.c: softmax, argmax and the losses */
+void score_rows(const cpu_launch *work, const op *o, span rows);
+/* product.c */
+void product_tile(const cpu_launch *work, const op *o, span rows, span cols);
+void run_gradients(const cpu_launch *work);
+/* update.c */
+void run_collect(const cpu_launch *work);
+void run_update(const cpu_launch *work);
+
+/* Shares out the pieces of all of a launch's ops among the threads. `cost` is roughly the multiplications in all. */
+#define for_each_piece VARIANT(for_each_piece)
+void for_each_piece(const cpu_launch *work, int64_t (*count_pieces)(const cpu_launch *, const op *),
+                    void (*run_piece)(const cpu_launch *, const op *, int64_t), int64_t cost);

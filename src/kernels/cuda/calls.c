@@ -1,0 +1,186 @@
+#include "kernels/cuda/calls.h"
+
+static const value *value_in(const call_source *from, value_id x) { return value_of(&from->plan->program, x); }
+
+static char *address_of(const call_source *from, value_id x) {
+    return value_address(&from->plan->program, from->run, x);
+}
+
+place memory_place(const call_source *from, value_id x) {
+    const value *v = value_in(from, x);
+    bool in_memory = x && (v->stored || v->producer < 0);
+    return (place){.memory = in_memory ? address_of(from, x) : NULL,
+                   .memory_row_bytes = v->rows > 1 ? (int32_t)value_row_bytes(v) : 0,
+                   .slot = -1,
+                   .data_bytes = (int32_t)(v->cols * (int64_t)wick_type_size(v->type)),
+                   .is_narrow = wick_type_size(v->type) == 2,
+                   .is_watched = v->watched};
+}
+
+scalar_pair scalars_of(const call_source *from, const op *o) {
+    if (from->plan->program.real == WICK_FLOAT64) return (scalar_pair){.f64 = {o->scalar[0], o->scalar[1]}};
+    return (scalar_pair){.f32 = {(float)o->scalar[0], (float)o->scalar[1]}};
+}
+
+static operand_args operand_of(const call_source *from, value_id x) {
+    return (operand_args){address_of(from, x), (int32_t)value_in(from, x)->stride,
+                          x && plan_can_read_early(from->plan, from->launch, x)};
+}
+
+static int64_t count_tiles(int64_t rows, int64_t cols, tile_size size) {
+    return divide_up(rows, tile_width(size)) * divide_up(cols, tile_width(size));
+}
+
+/* The smallest tiles that the GPU can hold all at once, since a small product waits mostly for its loads. */
+static void describe_product(const call_source *from, kernel_call *call) {
+    const op *o = launch_op(from->plan, from->launch);
+    const value *out = value_in(from, o->out[0]);
+    int64_t inner = value_in(from, o->in[0])->cols;
+    for (tile_size size = TILE_SMALL; size <= TILE_LARGE; size++) {
+        call->kernel = product_kernel_for(from->target->narrow, size, o->transposed, inner);
+        call->blocks = count_tiles(out->rows, out->cols, size);
+        if (call->blocks <= 2 * (int64_t)from->target->processors &&
+            call->kernel.shared_bytes <= from->target->shared_bytes)
+            break;
+    }
+    call->args.product = (product_args){.a = operand_of(from, o->in[0]),
+                                        .b = operand_of(from, o->in[1]),
+                                        .rows = (int32_t)out->rows,
+                                        .cols = (int32_t)out->cols,
+                                        .inner = (int32_t)inner,
+                                        .function = o->variant,
+                                        .scalar = scalars_of(from, o),
+                                        .bias = memory_place(from, o->in[2]),
+                                        .other = memory_place(from, o->in[3]),
+                                        .out = memory_place(from, o->out[0]),
+                                        .bare = memory_place(from, o->out[1])};
+}
+
+static void describe_reshape(const call_source *from, kernel_call *call) {
+    const op *o = launch_op(from->plan, from->launch);
+    const value *out = value_in(from, o->out[0]);
+    call->kernel = reshape_kernel_for(from->target->narrow);
+    call->blocks = divide_up(out->rows * divide_up(out->cols, 8), BLOCK_THREADS);
+    call->args.reshape = (reshape_args){.in = memory_place(from, o->in[0]),
+                                        .out = memory_place(from, o->out[0]),
+                                        .in_cols = (int32_t)value_in(from, o->in[0])->cols,
+                                        .out_rows = (int32_t)out->rows,
+                                        .out_cols = (int32_t)out->cols};
+}
+
+static update_spaces spaces_of(const call_source *from) {
+    char *const *spaces = from->run->spaces;
+    return (update_spaces){spaces[SPACE_WEIGHTS], spaces[SPACE_MOMENT1], spaces[SPACE_MOMENT2], spaces[SPACE_PACKED]};
+}
+
+static update_target target_of(const call_source *from, const op *o) {
+    const value *weights = value_in(from, o->out[0]);
+    return (update_target){weights->offset, weights->packed_offset, o->kind == OP_UPDATE ? o->index : -1};
+}
+
+static void describe_finish(const call_source *from, finish_args *finish) {
+    finish->is_wanted = finish->count = 0;
+    finish->summary = from->plan->program.summary;
+    FOR_OPS (o, from->plan, from->launch) {
+        const value *losses = value_in(from, o->in[0]);
+        finish->is_wanted |= o->kind == OP_FINISH;
+        if (o->kind == OP_TALLY)
+            finish->tallies[finish->count++] =
+                (tally_job){address_of(from, o->in[0]), address_of(from, o->in[1]), o->scalar[0], o->scalar[1],
+                            (int32_t)(losses->rows * losses->parts)};
+    }
+}
+
+/* Where a fused gradient goes. */
+static update_target target_for(const call_source *from, value_id gradient) {
+    return gradient ? target_of(from, &from->plan->program.ops.items[value_in(from, gradient)->last_reader])
+                    : (update_target){.offset = -1};
+}
+
+static int64_t count_gradient_blocks(gradients_args *args, tile_size size) {
+    int64_t blocks = 0;
+    for (int i = 0; i < args->job_count; i++) {
+        const gradient_job *job = &args->jobs[i];
+        blocks += job->parts * (job->b.data ? count_tiles(job->a_cols, job->b_cols, size)
+                                            : divide_up(job->a_cols, COLUMN_SUM_WIDTH));
+        args->block_ends[i] = (int32_t)blocks;
+    }
+    return blocks;
+}
+
+static void describe_gradients(const call_source *from, kernel_call *call) {
+    gradients_args *args = &call->args.gradients;
+    int64_t inner = 1;
+    describe_finish(from, &args->finish);
+    args->spaces = spaces_of(from);
+    args->job_count = 0;
+    FOR_OPS (o, from->plan, from->launch) {
+        if (o->kind != OP_OUTER && o->kind != OP_COLUMN_SUMS) continue;
+        const value *a = value_in(from, o->in[0]);
+        gradient_job *job = &args->jobs[args->job_count++];
+        *job = (gradient_job){operand_of(from, o->in[0]),
+                              operand_of(from, o->in[1]),
+                              (int32_t)a->rows,
+                              (int32_t)a->cols,
+                              (int32_t)value_in(from, o->in[1])->cols,
+                              (int32_t)value_in(from, o->out[0])->parts,
+                              .a_is_narrow = wick_type_size(a->type) == 2};
+        if (args->finish.is_wanted) {
+            job->fused.weights = target_for(from, o->out[0]);
+            job->fused.bias = target_for(from, o->out[1]);
+        } else {
+            job->stored.products = address_of(from, o->out[0]);
+            job->stored.sums = address_of(from, o->out[o->kind == OP_OUTER]);
+        }
+        inner = larger(inner, divide_up(job->rows, job->parts));
+    }
+    tile_size size =
+        count_gradient_blocks(args, TILE_MEDIUM) <= 3 * (int64_t)from->target->processors ? TILE_MEDIUM : TILE_LARGE;
+    call->blocks = count_gradient_blocks(args, size) + args->finish.is_wanted;
+    call->kernel = gradients_kernel_for(from->target->narrow, size, args->finish.is_wanted, inner);
+}
+
+static void describe_collect(const call_source *from, kernel_call *call) {
+    collect_args *args = &call->args.collect;
+    call->kernel = collect_kernel_for(from->target->narrow);
+    args->job_count = 0;
+    FOR_OPS (o, from->plan, from->launch) {
+        const value *terms = value_in(from, o->in[0]);
+        args->jobs[args->job_count] =
+            (collect_job){address_of(from, o->in[0]), address_of(from, o->in[1]), address_of(from, o->out[0]),
+                          (int32_t)terms->rows,       (int32_t)terms->cols,       (int32_t)terms->parts};
+        call->blocks += divide_up(terms->rows * terms->stride / 4,
+                                  BLOCK_THREADS / (terms->parts >= COLLECT_LANES ? COLLECT_LANES : 1));
+        args->block_ends[args->job_count++] = (int32_t)call->blocks;
+    }
+}
+
+static void describe_update(const call_source *from, kernel_call *call) {
+    update_args *args = &call->args.update;
+    call->kernel = update_kernel_for(from->target->narrow);
+    describe_finish(from, &args->finish);
+    args->spaces = spaces_of(from);
+    args->job_count = 0;
+    FOR_OPS (o, from->plan, from->launch) {
+        if (o->kind != OP_UPDATE && o->kind != OP_PACK) continue;
+        int64_t quads = value_in(from, o->out[0])->rows * value_in(from, o->out[0])->stride / 4;
+        args->jobs[args->job_count] = (update_job){address_of(from, o->in[0]), target_of(from, o), (int32_t)quads};
+        call->blocks += divide_up(quads, BLOCK_THREADS);
+        args->block_ends[args->job_count++] = (int32_t)call->blocks;
+    }
+    call->blocks += args->finish.is_wanted;
+}
+
+void describe_call(const call_source *from, kernel_call *call) {
+    call->blocks = 0;
+    call->threads = BLOCK_THREADS;
+    switch (from->launch->kind) {
+    case LAUNCH_CHAIN: describe_chain(from, call); break;
+    case LAUNCH_PRODUCT: describe_product(from, call); break;
+    case LAUNCH_RESHAPE: describe_reshape(from, call); break;
+    case LAUNCH_GRADIENTS: describe_gradients(from, call); break;
+    case LAUNCH_COLLECT: describe_collect(from, call); break;
+    case LAUNCH_UPDATE: describe_update(from, call); break;
+    case LAUNCH_LIBRARY: break;
+    }
+}

@@ -1,0 +1,39 @@
+/* Turns a plan's launch into a kernel, its grid and its arguments. */
+#pragma once
+
+#include "kernels/cuda/arguments.h"
+#include "plan/run.h"
+
+typedef struct {
+    kernel_choice kernel;
+    int64_t blocks;
+    int threads;
+    union {
+        run_args run;
+        chain_args chain;
+        product_args product;
+        reshape_args reshape;
+        gradients_args gradients;
+        collect_args collect;
+        update_args update;
+        char most[4096]; /* that every driver takes */
+    } args;
+} kernel_call;
+
+_Static_assert(sizeof((kernel_call *)0)->args == sizeof((kernel_call *)0)->args.most,
+               "a kernel's arguments are too large");
+
+typedef struct {
+    const plan *plan;
+    const launch *launch;
+    const run_context *run;
+    const target *target;
+} call_source;
+
+/* Fills in all but args.run. */
+void describe_call(const call_source *from, kernel_call *call);
+void describe_chain(const call_source *from, kernel_call *call);
+
+/* A value's place in memory, if it has one. */
+place memory_place(const call_source *from, value_id x);
+scalar_pair scalars_of(const call_source *from, const op *o);

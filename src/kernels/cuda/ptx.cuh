@@ -1,0 +1,102 @@
+// All inline PTX. The emulator in tests/ replaces this one file to run the kernels on a CPU.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <stdint.h>
+#include <type_traits>
+
+#define DEVICE __device__ __forceinline__
+#define UNROLLED _Pragma("unroll")
+
+extern __shared__ __align__(128) char shared_memory[];
+
+DEVICE uint64_t nanoseconds() {
+    uint64_t now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)::"memory");
+    return now;
+}
+
+DEVICE void wait_for_previous_grid() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE void release_next_grid() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Hides from the compiler where a pointer leads.
+template <class E> DEVICE const E *opaque(const E *pointer) {
+    asm("" : "+l"(pointer));
+    return pointer;
+}
+
+DEVICE unsigned shared_address(const void *pointer) { return unsigned(__cvta_generic_to_shared(pointer)); }
+
+// Starts copying 16 bytes to shared memory, of which only the first `bytes` are read and the rest are zero.
+DEVICE void copy_async(char *to, const char *from, int bytes) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes)
+                 : "memory");
+#else
+    for (int i = 0; i < 16; i += 2)
+        *reinterpret_cast<uint16_t *>(to + i) = i < bytes ? *reinterpret_cast<const uint16_t *>(from + i) : 0;
+#endif
+}
+
+DEVICE void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+template <int STILL_PENDING> DEVICE void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
+#endif
+}
+
+struct Fragment {
+    uint32_t word[4];
+};
+
+#if __CUDA_ARCH__ >= 800
+constexpr bool HAS_TENSOR_CORES = true;
+#else
+constexpr bool HAS_TENSOR_CORES = false; // of the kind that the two functions below need
+#endif
+
+// Each lane gives the address of one 16-byte row of four 8-row matrices.
+template <bool TRANSPOSED> DEVICE Fragment load_matrices(const char *row) {
+    Fragment f;
+#define LOAD_MATRICES(modifier)                                                              \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+                 : "=r"(f.word[0]), "=r"(f.word[1]), "=r"(f.word[2]), "=r"(f.word[3])        \
+                 : "r"(shared_address(row))                                                  \
+                 : "memory")
+    if (TRANSPOSED)
+        LOAD_MATRICES(".trans");
+    else
+        LOAD_MATRICES("");
+#undef LOAD_MATRICES
+    return f;
+}
+
+// Adds a 16 by 8 product over 32 bytes of k to four sums. A T of float stands for TF32.
+template <class T> DEVICE void mma(float *sums, const Fragment &a, uint32_t b0, uint32_t b1) {
+#define MMA(shape_and_types)                                                                         \
+    asm("mma.sync.aligned." shape_and_types " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                 \
+        : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), "r"(b1))
+    if constexpr (std::is_same_v<T, __nv_bfloat16>)
+        MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
+    else if constexpr (std::is_same_v<T, __half>)
+        MMA("m16n8k16.row.col.f32.f16.f16.f32");
+    else
+        MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
+#undef MMA
+}

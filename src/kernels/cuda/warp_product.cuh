@@ -1,0 +1,103 @@
+// One warp's share of a product whose operands are in shared memory.
+#pragma once
+
+#include "kernels/cuda/common.cuh"
+
+// An operand is stored [row][k], or [k][row] if it is transposed. `at` is the tile's first element.
+template <class T, bool TRANSPOSED> struct SharedOperand {
+    const char *at;
+    int row_bytes;
+    DEVICE const char *address(int row, int k) const {
+        return TRANSPOSED ? at + k * row_bytes + row * int(sizeof(T)) : at + row * row_bytes + k * int(sizeof(T));
+    }
+    DEVICE T element(int row, int k) const { return *reinterpret_cast<const T *>(address(row, k)); }
+};
+
+// Loads 16 rows by 32 bytes of k as four matrices of 8 rows. Bit ROW_BIT of a word's index picks its 8 rows, and the
+// other bit its half of k: the instruction wants bit 0 for its left operand, and two right operands come with bit 1.
+template <int ROW_BIT, class T, bool TRANSPOSED>
+DEVICE Fragment load_fragment(SharedOperand<T, TRANSPOSED> from, int row, int k) {
+    constexpr int HALF = 16 / sizeof(T);
+    int lane = lane_index();
+    if constexpr (TRANSPOSED && sizeof(T) == 4) { // ldmatrix transposes only 16-bit elements
+        Fragment f;
+        UNROLLED for (int i = 0; i < 4; i++) f.word[i] = __float_as_uint(
+            from.element(row + (i >> ROW_BIT & 1) * 8 + lane / 4, k + (i >> !ROW_BIT & 1) * HALF + lane % 4));
+        return f;
+    } else {
+        row += (lane >> (3 + ROW_BIT) & 1) * 8;
+        k += (lane >> (4 - ROW_BIT) & 1) * HALF;
+        return load_matrices<TRANSPOSED>(TRANSPOSED ? from.address(row, k + lane % 8)
+                                                    : from.address(row + lane % 8, k));
+    }
+}
+
+template <class T> DEVICE void mma(float *sums, const Fragment &a, const Fragment &b, int half) {
+    mma<T>(sums, a, b.word[2 * half], b.word[2 * half + 1]);
+}
+
+// A float32 as the sum of two TF32 values. Leaves the larger in place and returns the other.
+DEVICE Fragment split_off_low_bits(Fragment &high) {
+    Fragment low;
+    UNROLLED for (int i = 0; i < 4; i++) {
+        float whole = __uint_as_float(high.word[i]);
+        high.word[i] = (high.word[i] + 0x1000) & 0xffffe000;
+        low.word[i] = __float_as_uint(whole - __uint_as_float(high.word[i]));
+    }
+    return low;
+}
+
+// A grid of 16 by 16 tiles. A lane's value i of a tile is at row_of(i), col_of(i).
+template <class T, int DOWN = 1, int ACROSS = 1> struct WarpProduct {
+    Vector<Real<T>, 8> sums[DOWN][ACROSS] = {};
+
+    static DEVICE int row_of(int i) { return lane_index() / 4 + i / 2 % 2 * 8; }
+    static DEVICE int col_of(int i) { return lane_index() % 4 * 2 + i % 2 + i / 4 * 8; }
+
+    template <class Visit> DEVICE void for_tiles(Visit visit) {
+        UNROLLED for (int m = 0; m < DOWN; m++) UNROLLED for (int n = 0; n < ACROSS; n++) visit(m, n, sums[m][n]);
+    }
+
+    // Adds the products of 16 values of k.
+    template <class A, class B> DEVICE void add(A a, B b, int k) {
+        if constexpr (HAS_TENSOR_CORES && sizeof(T) <= 4) {
+            UNROLLED for (int step = 0; step < 16; step += 32 / sizeof(T)) add_on_tensor_cores(a, b, k + step);
+        } else {
+            add_plainly(a, b, k);
+        }
+    }
+
+    template <class A, class B> DEVICE void add_plainly(A a, B b, int k) {
+#pragma unroll 2
+        for (int end = k + 16; k < end; k++)
+            for_tiles([&](int m, int n, auto &tile) {
+                UNROLLED for (int i = 0; i < 8; i++) tile[i] +=
+                    Real<T>(a.element(m * 16 + row_of(i), k)) * Real<T>(b.element(n * 16 + col_of(i), k));
+            });
+    }
+
+    template <class A, class B> DEVICE void add_on_tensor_cores(A a, B b, int k) {
+        Fragment left[DOWN], right[ACROSS];
+        UNROLLED for (int m = 0; m < DOWN; m++) left[m] = load_fragment<0>(a, m * 16, k);
+        UNROLLED for (int n = 0; n < ACROSS; n++) right[n] = load_fragment<1>(b, n * 16, k);
+        if constexpr (sizeof(T) == 2) {
+            for_tiles([&](int m, int n, auto &tile) {
+                UNROLLED for (int half = 0; half < 2; half++) mma<T>(&tile[4 * half], left[m], right[n], half);
+            });
+        } else {
+            // Three TF32 products make one in float32. They are summed outside the tensor core, which truncates.
+            Fragment left_low[DOWN], right_low[ACROSS];
+            UNROLLED for (int m = 0; m < DOWN; m++) left_low[m] = split_off_low_bits(left[m]);
+            UNROLLED for (int n = 0; n < ACROSS; n++) right_low[n] = split_off_low_bits(right[n]);
+            for_tiles([&](int m, int n, auto &tile) {
+                UNROLLED for (int half = 0; half < 2; half++) {
+                    float part[4] = {};
+                    mma<T>(part, left_low[m], right[n], half);
+                    mma<T>(part, left[m], right_low[n], half);
+                    mma<T>(part, left[m], right[n], half);
+                    UNROLLED for (int i = 0; i < 4; i++) tile[4 * half + i] += part[i];
+                }
+            });
+        }
+    }
+};

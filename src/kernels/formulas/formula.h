@@ -1,0 +1,19 @@
+/* Formulas are written once, in the C that CUDA also compiles, over a type named `real`.
+ * In C the build defines WICK_REAL; in CUDA `real` is a template parameter. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+#define FORMULA template <class real> __device__ __forceinline__
+#define PLAIN_FORMULA __device__ __forceinline__
+#else
+#include <tgmath.h>
+typedef WICK_REAL real;
+#define FORMULA static inline __attribute__((always_inline))
+#define PLAIN_FORMULA static inline
+#endif
+
+/* A constant that does not drag float arithmetic into double. */
+#define R(constant) ((real)(constant))

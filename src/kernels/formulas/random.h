@@ -1,0 +1,82 @@
+/* Random numbers from Philox4x32-10. A draw depends on (seed, element, stream, step) alone, so neither tiling, threads
+ * nor the device change it. */
+#pragma once
+
+#include "core/controls.h"
+#include "core/functions.h"
+#include "kernels/formulas/formula.h"
+
+#ifdef __cplusplus
+#include <nv/target>
+
+#include <curand_philox4x32_x.h>
+#endif
+
+typedef struct {
+    uint32_t word[4];
+} random_bits;
+
+enum { STREAM_SHUFFLE = -1 };
+
+PLAIN_FORMULA random_bits draw_bits(uint64_t seed, uint32_t element, int32_t stream, uint64_t step) {
+    random_bits bits = {{element, (uint32_t)stream, (uint32_t)step, (uint32_t)(step >> 32)}};
+    uint32_t *w = bits.word, key0 = (uint32_t)seed, key1 = (uint32_t)(seed >> 32);
+#ifdef __cplusplus
+    uint4 drawn = curand_Philox4x32_10({w[0], w[1], w[2], w[3]}, {key0, key1});
+    return {{drawn.x, drawn.y, drawn.z, drawn.w}};
+#else
+    for (int round = 0; round < 10; round++, key0 += 0x9E3779B9u, key1 += 0xBB67AE85u) {
+        uint64_t low = (uint64_t)0xD2511F53u * w[0], high = (uint64_t)0xCD9E8D57u * w[2];
+        bits = (random_bits){
+            {(uint32_t)(high >> 32) ^ w[1] ^ key0, (uint32_t)high, (uint32_t)(low >> 32) ^ w[3] ^ key1, (uint32_t)low}};
+    }
+    return bits;
+#endif
+}
+
+/* Fills four values. Uniform draws lie in (0, 1) and are the same in float32 and float64. */
+FORMULA void draw_values(distribution kind, random_bits bits, real offset, real scale, real *values) {
+    for (int i = 0; i < 4; i++) values[i] = (R(bits.word[i] >> 9) + R(0.5)) * R(1.0 / (1 << 23));
+    if (kind == RANDOM_NORMAL)
+        for (int i = 0; i < 4; i += 2) { /* Box-Muller */
+            real radius = sqrt(R(-2) * log(values[i])), angle = R(6.28318530717958647693) * values[i + 1];
+            values[i] = radius * cos(angle);
+            values[i + 1] = radius * sin(angle);
+        }
+    for (int i = 0; i < 4; i++) values[i] = offset + scale * values[i];
+}
+
+/* One draw decides about eight neighbours in a row, with 16 bits each. */
+FORMULA real dropout_value(real x, random_bits bits, int place, real rate, real scale) {
+    uint32_t chance = bits.word[place / 2] >> (place % 2 * 16) & 0xffff;
+    return x * (chance >= (uint32_t)((float)rate * 65536.0f + 0.5f) ? scale : R(0));
+}
+
+/* A shuffle that needs no table: a keyed Feistel permutation of the next power of two, repeated until it lands
+ * inside the data set. */
+PLAIN_FORMULA uint32_t shuffled_index(uint32_t index, uint32_t count, random_bits keys) {
+    int bits = 6;
+    while ((count - 1) >> bits) bits++;
+    int low_bits = bits / 2;
+    uint32_t low_mask = (1u << low_bits) - 1, high_mask = (1u << (bits - low_bits)) - 1;
+    do {
+        uint32_t low = index & low_mask, high = index >> low_bits;
+        for (int round = 0; round < 4; round++) {
+            uint32_t mixed = (low + keys.word[round]) * 0x9E3779B1u;
+            high = (high + ((mixed ^ mixed >> 15) * 0x85EBCA77u >> 16)) & high_mask;
+            mixed = (high - keys.word[round]) * 0xC2B2AE3Du;
+            low = (low + ((mixed ^ mixed >> 15) * 0x27D4EB2Fu >> 16)) & low_mask;
+        }
+        index = high << low_bits | low;
+    } while (index >= count);
+    return index;
+}
+
+/* Where in the bound arrays the batch's sample `index` is. A batch never crosses the end of an epoch. */
+PLAIN_FORMULA uint32_t sample_place(sample_order order, const run_clock *clock, uint32_t index) {
+    if (!order.samples) return index;
+    uint64_t epoch = clock->cursor / order.samples;
+    index += (uint32_t)(clock->cursor - epoch * order.samples);
+    if (!order.shuffle) return index;
+    return shuffled_index(index, order.samples, draw_bits(clock->seed, 0, STREAM_SHUFFLE, epoch));
+}

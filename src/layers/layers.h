@@ -1,0 +1,44 @@
+/* The table of layers. A new layer is one file in this folder and one row here. */
+#pragma once
+
+#include "graph/graph.h"
+
+#define LAYERS(X)    \
+    X(input)         \
+    X(labels)        \
+    X(dense)         \
+    X(relu)          \
+    X(leaky_relu)    \
+    X(sigmoid)       \
+    X(tanh)          \
+    X(swish)         \
+    X(gelu)          \
+    X(softmax)       \
+    X(flatten)       \
+    X(reshape)       \
+    X(add)           \
+    X(multiply)      \
+    X(concat)        \
+    X(dropout)       \
+    X(scale)         \
+    X(standardize)   \
+    X(cross_entropy) \
+    X(mse)
+
+#define X(name) extern const layer_type name##_layer;
+LAYERS(X)
+#undef X
+
+/* Both in the order of the table; the names end with NULL. */
+extern const layer_type *const layer_types[];
+extern const char *const layer_names[];
+
+/* A tensor of `batch` samples as a matrix. */
+static inline int64_t matrix_rows(const wick_shape *shape, int64_t batch) {
+    return batch * (shape_size(shape) / shape_last(shape));
+}
+
+/* Gives a value the matrix form of the layer's output. */
+static inline value_id as_output(const layer_call *call, value_id x) {
+    return program_reshape(call->program, x, matrix_rows(&call->shape, call->batch), shape_last(&call->shape));
+}

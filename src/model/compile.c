@@ -1,0 +1,213 @@
+/* Assembles the program for a request from its forward, backward and update parts, and has it planned. */
+#include "graph/backward.h"
+#include "model/lower.h"
+
+#include <stdlib.h>
+
+static int output_binding(const lowering *l, int output) { return l->model->graph->inputs.count + output; }
+
+static void emit_stores(lowering *l) {
+    program *p = l->program;
+    for (int i = 0; i < l->request->output_count; i++) {
+        value_id x = lowered_node(l, l->request->outputs[i]);
+        if (l->request->form == WICK_PROBABILITIES)
+            x = program_emit(p, (op){OP_SOFTMAX, {x}, .out = {program_value_like(p, x)}});
+        if (l->request->form == WICK_CLASSES)
+            x = program_emit(p, (op){OP_ARGMAX, {x}, .out = {program_integers(p, value_of(p, x)->rows)}});
+        program_emit(p, (op){OP_STORE, {x}, .index = output_binding(l, i)});
+    }
+}
+
+static void emit_finish(lowering *l, tally_slot slot) {
+    program *p = l->program;
+    p->summary.tally = slot;
+    p->summary.samples = l->loss_count ? (uint32_t)l->request->batch : 0;
+    for (const loss_term *loss = l->losses; loss < l->losses + l->loss_count; loss++) {
+        double labels = loss->hits ? (double)value_of(p, loss->hits)->rows : 0;
+        program_emit(p, (op){OP_TALLY, {loss->rows, loss->hits}, .scalar = {loss->weight, labels}});
+    }
+    if (l->loss_count || p->summary.is_step) program_emit(p, (op){.kind = OP_FINISH});
+}
+
+static void want_parameters(const lowering *l, backward_walk *walk) {
+    for (int i = 0; i < parameter_count(l->model); i++)
+        if (parameter_at(l->model, i)->trainable) backward_want(walk, l->parameters[i]);
+}
+
+static bool loads_real_input(const lowering *l, const op *o, uint32_t inputs) {
+    return o->kind == OP_LOAD && o->index < l->model->graph->inputs.count && inputs >> o->index & 1 &&
+           value_of(l->program, o->out[0])->type != WICK_INT32;
+}
+
+static void want_inputs(const lowering *l, backward_walk *walk, uint32_t inputs) {
+    FOR_EACH (o, l->program->ops)
+        if (loads_real_input(l, o, inputs)) backward_want(walk, o->out[0]);
+}
+
+static void seed_losses(const lowering *l, backward_walk *walk) {
+    for (int i = 0; i < l->loss_count; i++) backward_add_loss(walk, l->losses[i].rows, l->losses[i].weight);
+}
+
+static void seed_outputs(lowering *l, backward_walk *walk, uint32_t outputs) {
+    for (int i = 0; i < l->request->output_count; i++) {
+        if (!(outputs >> i & 1)) continue;
+        value_id x = lowered_node(l, l->request->outputs[i]);
+        op load = {OP_LOAD, .out = {program_value_like(l->program, x)}, .index = output_binding(l, i)};
+        backward_add(walk, x, program_emit(l->program, load));
+    }
+}
+
+/* Moves to the tape whatever any backward pass could read. To find that, it builds the fullest one and takes it back.
+ * The forward and the backward request both come through here, and so agree on places and types. */
+static wick_status lay_out_tape(lowering *l, int64_t *bytes) {
+    program *p = l->program;
+    const target *t = &l->model->device->target;
+    backward_walk walk;
+    TRY(backward_begin(&walk, p));
+    want_parameters(l, &walk);
+    want_inputs(l, &walk, UINT32_MAX);
+    seed_losses(l, &walk);
+    seed_outputs(l, &walk, UINT32_MAX);
+    backward_run(&walk);
+    for (int index = walk.op_count; index < p->ops.count; index++)
+        for (int i = 0; i < OP_INPUTS; i++) {
+            const op *o = &p->ops.items[index];
+            value *v = value_of(p, o->in[i]);
+            if (!o->in[i] || o->in[i] >= walk.value_count || v->space > SPACE_TAPE) continue;
+            v->space = SPACE_TAPE;
+            if (o->kind == OP_OUTER && !v->type_is_fixed) v->type = t->narrow;
+        }
+    p->ops.count = walk.op_count;
+    p->values.count = walk.value_count;
+    backward_end(&walk);
+    int64_t guard = t->guard ? GUARD_BYTES : 0;
+    *bytes = guard;
+    FOR_EACH (v, p->values) {
+        if (v->space != SPACE_TAPE) continue;
+        v->type_is_fixed = true;
+        v->offset = *bytes;
+        *bytes += round_up(value_bytes(v), ARENA_ALIGNMENT) + guard;
+    }
+    return WICK_OK;
+}
+
+/* An input may have been loaded in several shapes, or be of no consequence at all. */
+static void store_input_gradient(lowering *l, const backward_walk *walk, int position) {
+    program *p = l->program;
+    value_id sum = 0;
+    for (int index = 0; index < walk->op_count; index++) {
+        const op *o = &p->ops.items[index];
+        value_id part = loads_real_input(l, o, 1u << position) ? walk->of[o->out[0]].sum : 0;
+        if (part && sum)
+            sum = program_map(p, FN_ADD, sum, program_reshape(p, part, value_of(p, sum)->rows, value_of(p, sum)->cols));
+        else if (part)
+            sum = part;
+    }
+    if (!sum) {
+        wick_shape shape = input_shape(l->model, l->request, position);
+        sum = program_emit(p, (op){OP_RANDOM, .out = {program_value(p, l->request->batch, shape_size(&shape))}});
+    }
+    program_emit(p, (op){OP_STORE, {sum}, .index = position});
+}
+
+static value_id gradient_place(const lowering *l, int index) {
+    return program_copy_value(l->program, parameter_value(l->model, index, SPACE_GRADIENTS));
+}
+
+/* Adds each term to its parameter's gradient. `totals` gets each parameter's latest sum. */
+static wick_status collect_terms(lowering *l, const backward_walk *walk, value_id *totals) {
+    int *owners = malloc((size_t)walk->value_count * sizeof *owners);
+    if (!owners) return NO_MEMORY();
+    for (int i = 0; i < parameter_count(l->model); i++) owners[l->parameters[i]] = i;
+    FOR_EACH (term, walk->terms) {
+        int index = owners[term->weights];
+        value_id before = totals[index] || !l->model->has_gradient[index] ? totals[index] : gradient_place(l, index);
+        totals[index] =
+            program_emit(l->program, (op){OP_COLLECT, {term->gradient, before}, .out = {gradient_place(l, index)}});
+    }
+    free(owners);
+    return WICK_OK;
+}
+
+static wick_status emit_backward(lowering *l, value_id *totals) {
+    const request *r = l->request;
+    if (!r->seeded_outputs && !l->loss_count)
+        return FAIL(WICK_WRONG_ORDER, "wick_backward needs output gradients, since wick_forward computed no loss");
+    backward_walk walk;
+    TRY(backward_begin(&walk, l->program));
+    if (r->kind == RUN_STEP || r->parameter_gradients) want_parameters(l, &walk);
+    want_inputs(l, &walk, r->input_gradients);
+    if (r->seeded_outputs)
+        seed_outputs(l, &walk, r->seeded_outputs);
+    else
+        seed_losses(l, &walk);
+    backward_run(&walk);
+    for (int position = 0; position < l->model->graph->inputs.count; position++)
+        if (r->input_gradients >> position & 1) store_input_gradient(l, &walk, position);
+    wick_status status = collect_terms(l, &walk, totals);
+    for (int index = 0; r->kind == RUN_BACKWARD && index < walk.op_count; index++)
+        l->program->ops.items[index].kind = OP_NONE; /* their results are on the tape */
+    backward_end(&walk);
+    return status;
+}
+
+static void emit_updates(lowering *l, uint32_t optimizers, value_id *totals, bool *has_gradient) {
+    program *p = l->program;
+    const wick_model *model = l->model;
+    for (int i = 0; i < parameter_count(model); i++) /* Gradients from earlier calls have yet to be checked. */
+        if (!totals[i] && has_gradient[i] && optimizers >> model->places[i].optimizer & 1)
+            totals[i] = program_emit(p, (op){OP_COLLECT, {gradient_place(l, i)}, .out = {gradient_place(l, i)}});
+    for (int i = 0; i < parameter_count(model); i++) {
+        if (!totals[i]) continue;
+        value_id weights = program_copy_value(p, parameter_value(model, i, SPACE_WEIGHTS));
+        program_emit(p, (op){OP_UPDATE, {totals[i]}, {weights}, .index = model->places[i].optimizer});
+        p->summary.optimizers |= 1u << model->places[i].optimizer;
+        has_gradient[i] = false;
+    }
+    p->summary.is_step = true;
+}
+
+static wick_status assemble(lowering *l, compiled *result, value_id *totals) {
+    const request *r = l->request;
+    if (r->kind == RUN_FORWARD || r->kind == RUN_BACKWARD) TRY(lay_out_tape(l, &result->tape_bytes));
+    if (r->kind == RUN_STEP || r->kind == RUN_BACKWARD)
+        TRY(emit_backward(l, totals));
+    else
+        emit_stores(l);
+    for (int i = 0; i < parameter_count(l->model); i++)
+        result->will_have_gradient[i] = l->model->has_gradient[i] || totals[i];
+    if (r->kind == RUN_STEP || r->kind == RUN_UPDATE)
+        emit_updates(l, r->kind == RUN_STEP ? UINT32_MAX : r->optimizers, totals, result->will_have_gradient);
+    if (r->kind != RUN_BACKWARD)
+        emit_finish(l, r->kind == RUN_STEP ? TALLY_TRAINING : r->kind == RUN_EVALUATE ? TALLY_EVALUATION : TALLY_LAST);
+    for (int i = 0; i < r->output_count; i++) {
+        wick_shape *shape = &result->output_shapes[i];
+        *shape = l->shapes[r->outputs[i]];
+        if (r->form == WICK_CLASSES && shape->rank) shape->rank--;
+    }
+    return WICK_OK;
+}
+
+static wick_status check_request(const wick_model *model, const request *r) {
+    if ((r->kind == RUN_STEP || r->kind == RUN_EVALUATE) && !model->graph->losses.count)
+        return REFUSE("the model has no loss");
+    for (int i = 0; i < r->output_count; i++)
+        if (node_at(model->graph, r->outputs[i])->type->role == ROLE_LABELS)
+            return REFUSE("the labels '%s' cannot be an output", node_at(model->graph, r->outputs[i])->name);
+    return WICK_OK;
+}
+
+wick_status compile_request(wick_model *model, compiled *result) {
+    TRY(check_request(model, &result->request));
+    program p;
+    TRY(program_init(&p, model->device->real));
+    lowering l;
+    value_id *totals = calloc((size_t)parameter_count(model) + 1, sizeof *totals);
+    wick_status status = lower_forward(&l, model, &result->request, &p);
+    if (!status) status = totals ? assemble(&l, result, totals) : NO_MEMORY();
+    if (!status) status = plan_build(&result->plan, &p, &model->device->target);
+    lowering_end(&l);
+    program_free(&p);
+    free(totals);
+    return status;
+}

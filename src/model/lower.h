@@ -1,0 +1,28 @@
+/* Turns the part of a graph that a request needs into forward ops. */
+#pragma once
+
+#include "model/model.h"
+
+typedef struct {
+    value_id rows; /* written by a loss op */
+    value_id hits; /* 0 without labels */
+    double weight; /* of each row */
+} loss_term;
+
+typedef struct {
+    const wick_model *model;
+    const request *request;
+    program *program;
+    wick_shape *shapes;   /* for each node */
+    value_id *nodes;      /* for each node */
+    value_id *parameters; /* for each parameter; 0 if no op reads it */
+    bool *needed;         /* for each node */
+    loss_term losses[MAX_LOSSES];
+    int loss_count;
+} lowering;
+
+/* Call lowering_end afterwards, also on failure. */
+wick_status lower_forward(lowering *l, const wick_model *model, const request *r, program *p);
+void lowering_end(lowering *l);
+/* A node's value; an input is loaded on first use. */
+value_id lowered_node(lowering *l, int index);

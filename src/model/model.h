@@ -1,0 +1,163 @@
+/* The model, and what its files share. */
+#pragma once
+
+#include "device/device.h"
+#include "graph/graph.h"
+
+#include <wick/wick.h>
+
+enum { MAX_VARIABLE_DIMENSIONS = 16, PLAN_CACHE_SIZE = 64, DEFAULT_BATCH = 32 };
+
+typedef enum { RUN_STEP, RUN_EVALUATE, RUN_PREDICT, RUN_FORWARD, RUN_BACKWARD, RUN_UPDATE } run_kind;
+
+/* All that a plan depends on, besides the model and which parameters have a gradient. Compared as bytes. */
+typedef struct {
+    int64_t batch;
+    int32_t kind; /* a run_kind */
+    int32_t training;
+    int32_t form;                             /* a wick_prediction */
+    uint32_t inputs;                          /* a bit for each of the graph's inputs that is given */
+    uint32_t seeded_outputs;                  /* backward: a bit for each output whose gradient is given */
+    uint32_t input_gradients;                 /* backward: a bit for each input whose gradient is wanted */
+    int32_t parameter_gradients;              /* backward */
+    uint32_t optimizers;                      /* update: a bit for each */
+    int32_t output_count, padding;            /* leaves no gap for stray bytes */
+    int32_t outputs[MAX_OUTPUTS];             /* nodes */
+    int32_t lengths[MAX_VARIABLE_DIMENSIONS]; /* the inputs' variable dimensions, in order */
+} request;
+
+/* Inputs bind at their position among the graph's inputs, and outputs after all of those. */
+typedef struct {
+    request request;
+    plan plan;
+    int64_t tape_bytes;
+    wick_shape output_shapes[MAX_OUTPUTS];
+    uint64_t last_used;
+    bool *had_gradient;       /* for each parameter, when it was compiled */
+    bool *will_have_gradient; /* after it has run */
+} compiled;
+
+typedef struct {
+    int64_t offset, packed_offset; /* the first also in the spaces of gradients and moments */
+    int optimizer;
+} parameter_place;
+
+typedef struct {
+    char name[MAX_NAME_BYTES + 1];
+    wick_optimizer settings;
+} named_optimizer;
+
+struct wick_model {
+    wick_graph *graph;
+    device *device;
+    wick_model_options options; /* without `device` */
+    struct {
+        char *memory;
+        int64_t bytes;
+    } spaces[SPACE_COUNT];
+    int64_t weight_bytes, packed_bytes;
+    parameter_place *places;
+    bool *has_gradient; /* for each parameter */
+    char **parameter_names;
+    bool *feeds_output;      /* for each node */
+    int64_t inference_batch; /* predictions go through in pieces of this many samples */
+    named_optimizer optimizers[MAX_OPTIMIZERS];
+    int optimizer_count;
+    run_clock clock;
+    int64_t epoch, position; /* of wick_fit; the position counts samples */
+    struct {
+        bool valid;
+        request request;
+        uint64_t draws;
+    } forward;
+    compiled *plans[PLAN_CACHE_SIZE];
+    uint64_t plan_uses;
+    char *plan_text;
+};
+
+/* A call's buffers, in the order of a plan's bindings. */
+typedef struct {
+    request request;
+    binding bindings[MAX_BINDINGS];
+    sample_order order;
+} call;
+
+static inline int parameter_count(const wick_model *model) { return model->graph->parameters.count; }
+static inline const parameter *parameter_at(const wick_model *model, int index) {
+    return &model->graph->parameters.items[index];
+}
+static inline device_state *model_state(const wick_model *model) {
+    return (device_state *)model->spaces[SPACE_STATE].memory;
+}
+
+/* model.c. Makes a model whose weights are all zero. */
+wick_status model_create(wick_model **model, const wick_graph *graph, const wick_model_options *options);
+/* Allocates what options.max_batch needs. */
+wick_status model_reserve(wick_model *model);
+/* A request for one training step, or a prediction without a loss, with variable dimensions of `length`. */
+request usual_request(const wick_model *model, int64_t batch, int32_t length);
+int64_t default_batch(const wick_model *model);
+
+/* memory.c. Makes sure that a space has at least this size; only the arena and the tape ever grow. */
+wick_status space_reserve(wick_model *model, space s, int64_t bytes);
+wick_status spaces_reserve_for(wick_model *model, const plan *pl, int64_t tape_bytes);
+void parameters_lay_out(wick_model *model);
+/* A parameter's weights, gradient or moment. */
+value parameter_value(const wick_model *model, int index, space s);
+/* For WICK_GUARD_MEMORY. */
+wick_status guards_arm(wick_model *model, const plan *pl);
+wick_status guards_check(wick_model *model, const plan *pl);
+
+/* lower.c. An input's shape with its variable dimensions filled in. */
+wick_shape input_shape(const wick_model *model, const request *r, int position);
+
+/* compile.c. On failure, the caller still frees what is in `result`. */
+wick_status compile_request(wick_model *model, compiled *result);
+
+/* run.c. The plan stays valid until the next call of model_plan. */
+wick_status model_plan(wick_model *model, const request *r, compiled **result);
+void model_drop_plans(wick_model *model);
+/* Queues `steps` runs and advances the model. */
+wick_status model_run(wick_model *model, const compiled *c, call *arguments, int64_t steps);
+/* Plans and runs a program once, and frees it. */
+wick_status model_run_program(wick_model *model, program *p, binding *bindings, int count);
+/* Waits if that is free, or if the caller has already waited, to report a fault at once. */
+wick_status model_settle(wick_model *model, bool has_waited);
+wick_status model_read_tally(wick_model *model, tally_slot slot, wick_metrics *metrics);
+wick_status model_clear_tally(wick_model *model, tally_slot slot);
+
+/* bind.c */
+wick_status buffer_check(const wick_buffer *buffer);
+wick_status check_list(const wick_buffer *buffers, int count);
+/* The buffer's samples; with `has_batch` false it is one sample. */
+binding buffer_binding(const wick_buffer *buffer, bool has_batch);
+void call_begin(const wick_model *model, call *c, run_kind kind);
+/* Also sets the request's batch and lengths. */
+wick_status bind_inputs(wick_model *model, call *c, const wick_buffer *inputs, int count);
+/* The node that an output buffer stands for. */
+wick_status find_output(const wick_model *model, const char *name, int position, int *node_index);
+wick_status find_input(const wick_model *model, const char *name, int position, int *found);
+wick_status request_outputs(const wick_model *model, call *c, const wick_buffer *outputs, int count);
+/* Binds a buffer that must hold the call's batch of `shape`. */
+wick_status bind_shaped(wick_model *model, call *c, int slot, const wick_buffer *buffer, const wick_shape *shape,
+                        const char *name, bool is_output);
+wick_status bind_outputs(wick_model *model, call *c, const compiled *plan_for_call, const wick_buffer *outputs);
+bool call_waits(const wick_model *model, const call *c);
+wick_status check_batch_limit(const wick_model *model, int64_t batch);
+
+/* parameters.c. A parameter's index, or -1. */
+int find_parameter(const wick_model *model, const char *name);
+/* Reads or writes, as the binding says, a parameter's weights, gradient or moment. */
+wick_status parameter_transfer(wick_model *model, int index, space s, binding buffer);
+/* The same, for dense host memory. */
+wick_status parameter_read(wick_model *model, int index, space s, wick_type type, void *to);
+wick_status parameter_write(wick_model *model, int index, space s, wick_type type, const void *from);
+
+/* initialize.c */
+wick_status initialize_weights(wick_model *model);
+
+/* optimizers.c. A bit for the named optimizer, or for all with NULL. */
+wick_status optimizer_mask(const wick_model *model, const char *name, uint32_t *mask);
+/* Sets an optimizer's settings and its count of updates; a negative count leaves that as it is. */
+wick_status optimizer_install(wick_model *model, int index, const wick_optimizer *settings, int64_t updates);
+wick_status optimizer_updates(wick_model *model, int index, int64_t *updates);

@@ -1,0 +1,72 @@
+#include "optim/optimizer.h"
+
+#include "core/basics.h"
+#include "core/error.h"
+#include "core/options.h"
+#include "graph/fields.h"
+
+#include <float.h>
+#include <math.h>
+
+#define SETTING(member, least, most, otherwise) \
+    { FIELD(wick_optimizer, member, FIELD_NUMBER), least, most, .fallback = (otherwise) }
+#define BELOW_ONE 0.9999999
+#define ADAM_SETTINGS                                                                                      \
+    SETTING(lr, 0, FLT_MAX, 1e-3), SETTING(beta1, 0, BELOW_ONE, 0.9), SETTING(beta2, 0, BELOW_ONE, 0.999), \
+        SETTING(epsilon, 0, FLT_MAX, 1e-8)
+
+static const field sgd_fields[] = {
+    SETTING(lr, 0, FLT_MAX, 1e-3), SETTING(momentum, 0, 1, 0), SETTING(weight_decay, 0, FLT_MAX, 0), {0}};
+static const field adam_fields[] = {ADAM_SETTINGS, SETTING(weight_decay, 0, FLT_MAX, 0), {0}};
+static const field adamw_fields[] = {ADAM_SETTINGS, SETTING(weight_decay, 0, FLT_MAX, 0.01), {0}};
+
+/* Both in the order of wick_optimizer_kind, from WICK_SGD. */
+static const char *const names[] = {"sgd", "adam", "adamw", NULL};
+static const field *const tables[] = {sgd_fields, adam_fields, adamw_fields};
+
+static const field *fields_of(wick_optimizer_kind kind) {
+    return kind >= WICK_SGD && (int)kind - WICK_SGD < COUNT_OF(tables) ? tables[kind - WICK_SGD] : NULL;
+}
+
+void wick_optimizer_defaults_sized(wick_optimizer_kind kind, wick_optimizer *settings, size_t size) {
+    wick_optimizer defaults = {.kind = kind};
+    fields_set_fallbacks(fields_of(kind), &defaults);
+    if (settings) EXPORT(settings, size, defaults);
+}
+
+wick_status optimizer_check(const wick_optimizer *settings) {
+    if (!fields_of(settings->kind))
+        return REFUSE("%d is no kind of optimizer; start from wick_sgd(), wick_adam() or wick_adamw()", settings->kind);
+    wick_status status = fields_check(fields_of(settings->kind), settings);
+    if (status) return FAIL_WITHIN(status, "the optimizer");
+    if (settings->kind != WICK_SGD && settings->epsilon < FLT_MIN)
+        return REFUSE("Adam divides 0 by 0 with an epsilon of %g; wick_adam() and wick_adamw() fill in 1e-8",
+                      settings->epsilon);
+    if (settings->kind != WICK_SGD && settings->momentum != 0) return REFUSE("Adam has no momentum; set beta1");
+    return WICK_OK;
+}
+
+/* Spelled out for 0, where log would raise a floating-point exception that the host may trap. */
+static double log_or_minus_infinity(double x) { return x > 0 ? log(x) : -INFINITY; }
+
+optimizer_controls optimizer_controls_for(const wick_optimizer *settings) {
+    return (optimizer_controls){*settings, log_or_minus_infinity(settings->beta1),
+                                log_or_minus_infinity(settings->beta2)};
+}
+
+wick_status optimizer_from_json(json_t *object, const char *const *other_keys, wick_optimizer *settings) {
+    int index = WICK_ADAMW - WICK_SGD;
+    json_t *name = json_object_get(object, "optimizer");
+    wick_status status = name ? json_choice(name, names, &index) : WICK_OK;
+    if (status) return FAIL_WITHIN(status, "optimizer");
+    const char *keys[9] = {"optimizer"};
+    for (int i = 0; other_keys[i]; i++) keys[i + 1] = other_keys[i];
+    wick_optimizer_defaults_sized((wick_optimizer_kind)(WICK_SGD + index), settings, sizeof *settings);
+    TRY(fields_from_json(tables[index], object, keys, settings));
+    return optimizer_check(settings);
+}
+
+bool optimizer_to_json(const wick_optimizer *settings, json_t *object) {
+    return !json_object_set_new(object, "optimizer", json_string(names[settings->kind - WICK_SGD])) &&
+           fields_to_json(fields_of(settings->kind), settings, object);
+}

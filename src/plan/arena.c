@@ -1,0 +1,70 @@
+/* Gives values their places in the arena. Those whose lives do not overlap share memory. */
+#include "plan/passes.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+int64_t pack_tenancies(tenancy *blocks, int count, int *scratch) {
+    int *live = scratch, live_count = 0; /* in the order of their offsets */
+    int64_t total = 0;
+    for (int next = 0; next < count; next++) {
+        tenancy *block = &blocks[next];
+        int kept = 0, place = 0;
+        for (int i = 0; i < live_count; i++)
+            if (blocks[live[i]].last >= block->first) live[kept++] = live[i];
+        for (block->offset = 0; place < kept && blocks[live[place]].offset < block->offset + block->bytes; place++)
+            block->offset = blocks[live[place]].offset + blocks[live[place]].bytes;
+        memmove(live + place + 1, live + place, (size_t)(kept - place) * sizeof *live);
+        live[place] = next;
+        live_count = kept + 1;
+        total = larger(total, block->offset + block->bytes);
+    }
+    return total;
+}
+
+/* What never leaves a launch on the GPU stays in shared memory or registers. */
+static bool needs_memory(const plan *pl, const launch *l, value_id x, const target *t) {
+    const value *v = value_of(&pl->program, x);
+    if (v->space != SPACE_ARENA || v->last_reader >= l->first_op + l->op_count || !target_is_gpu(t)) return true;
+    return l->kind != LAUNCH_CHAIN && l->kind != LAUNCH_GRADIENTS;
+}
+
+static int collect_tenancies(plan *pl, const target *t, const int *launch_of, tenancy *blocks, value_id *owners) {
+    int count = 0;
+    FOR_EACH (l, pl->launches)
+        FOR_OPS (o, pl, l)
+            for (int i = 0; i < OP_OUTPUTS; i++) {
+                value *v = value_of(&pl->program, o->out[i]);
+                if (!o->out[i] || !(v->stored = needs_memory(pl, l, o->out[i], t)) || v->space != SPACE_ARENA) continue;
+                int first = (int)(l - pl->launches.items), last = v->readers ? launch_of[v->last_reader] : first;
+                owners[count] = o->out[i];
+                blocks[count++] = (tenancy){round_up(value_bytes(v), ARENA_ALIGNMENT) + (t->guard ? GUARD_BYTES : 0), 0,
+                                            first, t->guard ? INT32_MAX : last};
+            }
+    return count;
+}
+
+wick_status place_values(plan *pl, const target *t) {
+    program *p = &pl->program;
+    size_t values = (size_t)p->values.count;
+    tenancy *blocks = malloc(values * sizeof *blocks);
+    int *numbers = calloc(2 * values + (size_t)p->ops.count, sizeof *numbers);
+    if (blocks && numbers) {
+        int *owners = numbers, *scratch = numbers + values, *launch_of = scratch + values;
+        FOR_EACH (l, pl->launches)
+            for (int i = 0; i < l->op_count; i++) launch_of[l->first_op + i] = (int)(l - pl->launches.items);
+        int count = collect_tenancies(pl, t, launch_of, blocks, owners);
+        int64_t start = t->guard ? GUARD_BYTES : 0;
+        pl->arena_bytes = start + pack_tenancies(blocks, count, scratch);
+        for (int i = 0; i < count; i++) value_of(p, owners[i])->offset = start + blocks[i].offset;
+        FOR_EACH (v, p->values) {
+            if (!v->base) continue;
+            v->space = value_of(p, v->base)->space;
+            v->offset = value_of(p, v->base)->offset;
+        }
+    }
+    bool placed = blocks && numbers;
+    free(blocks);
+    free(numbers);
+    return placed ? WICK_OK : NO_MEMORY();
+}

@@ -1,0 +1,163 @@
+/* Lays a chain's values out in a block's shared memory. */
+#include "plan/passes.h"
+
+/* Tensor cores take 16 rows at a time. */
+enum { PRODUCT_ROWS = 16, MAX_PRODUCT_ROWS = 128 };
+
+typedef struct {
+    const program *program;
+    int first_op, op_count;
+    bool has_product, has_room;
+    int places, buffers;
+    int count;
+    slot slots[MAX_CHAIN_PLACES];
+    int first_use[MAX_CHAIN_PLACES], last_use[MAX_CHAIN_PLACES];
+} layout;
+
+static int find_slot(const layout *c, value_id x) {
+    for (int i = 0; i < c->count; i++)
+        if (c->slots[i].value == x) return i;
+    return -1;
+}
+
+static void use_slot(layout *c, value_id x, int op_index, bool fetched, bool whole) {
+    int i = find_slot(c, x);
+    if (i < 0 && c->count == MAX_CHAIN_PLACES) c->has_room = false;
+    if (!c->has_room) return;
+    if (i < 0) {
+        c->slots[i = c->count++] = (slot){.value = x, .fetched = fetched, .whole = whole};
+        c->first_use[i] = fetched ? -1 : value_of(c->program, x)->producer;
+        c->places += fetched; /* results are counted already */
+    }
+    c->last_use[i] = op_index;
+}
+
+/* A chain with products is bound by latency, so it fetches all its operands up front. One without reads them where
+ * they are. */
+static void find_slots(layout *c, const program *p, int first_op, int op_count) {
+    c->program = p;
+    c->first_op = first_op;
+    c->op_count = op_count;
+    c->has_product = false;
+    c->has_room = op_count <= MAX_CHAIN_OPS;
+    c->count = c->places = c->buffers = 0;
+    for (int index = first_op; index < first_op + op_count; index++)
+        c->has_product |= p->ops.items[index].kind == OP_PRODUCT;
+    for (int index = first_op; index < first_op + op_count; index++) {
+        const op *o = &p->ops.items[index];
+        c->buffers += o->kind == OP_LOAD || o->kind == OP_STORE;
+        for (int i = 0; i < OP_OUTPUTS; i++) c->places += o->out[i] != 0;
+        for (int i = 0; i < OP_INPUTS; i++) {
+            if (!o->in[i]) continue;
+            const value *v = value_of(p, o->in[i]);
+            bool whole = (o->kind == OP_PRODUCT && (i == 1 || i == 2)) || v->rows != op_rows(p, o);
+            if (v->producer >= first_op)
+                use_slot(c, o->in[i], index, false, false);
+            else if (c->has_product && v->type != WICK_INT32)
+                use_slot(c, o->in[i], index, true, whole);
+            else
+                c->places++;
+            if (o->kind == OP_PRODUCT && i == 1 && c->has_room) c->slots[find_slot(c, o->in[i])].is_weight = true;
+        }
+    }
+    c->has_room &= c->places <= MAX_CHAIN_PLACES && c->buffers <= MAX_CHAIN_BUFFERS;
+}
+
+/* Returns the bytes that the slots need for a tile of rows. */
+static int64_t place_slots(layout *c, int tile_rows) {
+    tenancy blocks[MAX_CHAIN_PLACES];
+    int order[MAX_CHAIN_PLACES], scratch[MAX_CHAIN_PLACES];
+    for (int i = 0; i < c->count; i++) {
+        int at = i;
+        for (; at > 0 && c->first_use[order[at - 1]] > c->first_use[i]; at--) order[at] = order[at - 1];
+        order[at] = i;
+    }
+    for (int at = 0; at < c->count; at++) {
+        slot *s = &c->slots[order[at]];
+        const value *v = value_of(c->program, s->value);
+        /* The extra 16 bytes put neighbouring rows in different banks. */
+        int64_t row_bytes = v->type == WICK_INT32 ? 4 : round_up(v->cols, 16) * (int64_t)wick_type_size(v->type) + 16;
+        s->rows = s->whole ? (int)round_up(v->rows, s->is_weight ? 16 : 1) : tile_rows;
+        s->row_bytes = (int)smaller(row_bytes, INT32_MAX);
+        blocks[at] = (tenancy){round_up(s->rows * row_bytes, 16), 0, c->first_use[order[at]], c->last_use[order[at]]};
+    }
+    int64_t bytes = pack_tenancies(blocks, c->count, scratch);
+    for (int at = 0; at < c->count; at++) c->slots[order[at]].offset = (int)smaller(blocks[at].offset, INT32_MAX);
+    return bytes;
+}
+
+static bool fits_in(layout *c, int tile_rows, int64_t shared_bytes) {
+    return c->has_room && place_slots(c, tile_rows) + CHAIN_FIXED_BYTES <= shared_bytes;
+}
+
+static int fewest_rows(const layout *c) { return c->has_product ? PRODUCT_ROWS : 1; }
+
+bool chain_fits(const program *p, int first_op, int op_count, const target *t) {
+    if (!target_is_gpu(t)) return true;
+    layout c;
+    find_slots(&c, p, first_op, op_count);
+    return fits_in(&c, fewest_rows(&c), t->shared_bytes);
+}
+
+/* Small tiles spread a small batch over the GPU. Large ones share fetched weights and give every thread work. */
+static int choose_tile_rows(layout *c, int64_t rows, const target *t) {
+    int64_t widest = 1;
+    for (int index = c->first_op; index < c->first_op + c->op_count; index++) {
+        const op *o = &c->program->ops.items[index];
+        widest = larger(widest, larger(value_of(c->program, o->in[0])->cols, value_of(c->program, o->out[0])->cols));
+    }
+    int tile_rows = fewest_rows(c);
+    for (;; tile_rows *= 2) {
+        bool crowded = divide_up(rows, tile_rows) > (int64_t)t->processors * (c->has_product ? 2 : 8);
+        bool wanted = c->has_product
+                          ? crowded && tile_rows < MAX_PRODUCT_ROWS
+                          : tile_rows * widest < (crowded ? 8192 : 512) && tile_rows < smaller(rows, MAX_CHAIN_ROWS);
+        if (!wanted || !fits_in(c, 2 * tile_rows, t->shared_bytes / 2)) return tile_rows;
+    }
+}
+
+static bool is_early_op(const layout *c, const op *o) {
+    if (o->kind != OP_LOAD && o->kind != OP_MAP && o->kind != OP_DROPOUT) return false;
+    for (int i = 0; i < OP_INPUTS; i++) {
+        int at = find_slot(c, o->in[i]);
+        if (o->in[i] && (at < 0 || !c->slots[at].early || c->slots[at].fetched)) return false;
+    }
+    return true;
+}
+
+/* Reading the caller's buffers needs nothing from the launch before, so it can overlap it. The results wait in slots,
+ * since nothing may be written to memory yet. */
+static uint32_t hoist_early_ops(layout *c, int tile_rows, const target *t) {
+    uint32_t early_ops = 0;
+    for (int index = c->first_op; index < c->first_op + c->op_count; index++) {
+        const op *o = &c->program->ops.items[index];
+        if (!is_early_op(c, o)) continue;
+        layout tried = *c;
+        if (find_slot(&tried, o->out[0]) < 0) use_slot(&tried, o->out[0], index, false, false);
+        int at = find_slot(&tried, o->out[0]);
+        if (at < 0) continue;
+        tried.first_use[at] = -1;
+        tried.slots[at].early = true;
+        if (!fits_in(&tried, tile_rows, t->shared_bytes)) continue;
+        *c = tried;
+        early_ops |= 1u << (index - c->first_op);
+    }
+    return early_ops;
+}
+
+wick_status chain_lay_out(plan *pl, launch *l, const target *t) {
+    layout c;
+    find_slots(&c, &pl->program, l->first_op, l->op_count);
+    int64_t rows = op_rows(&pl->program, launch_op(pl, l));
+    l->tile_rows = choose_tile_rows(&c, rows, t);
+    if (divide_up(rows, l->tile_rows) <= 2 * (int64_t)t->processors)
+        l->early_ops = hoist_early_ops(&c, l->tile_rows, t);
+    l->shared_bytes = (int)place_slots(&c, l->tile_rows);
+    l->first_slot = pl->slots.count;
+    l->slot_count = c.count;
+    for (int i = 0; i < c.count; i++) {
+        if (c.slots[i].fetched) c.slots[i].early = plan_can_read_early(pl, l, c.slots[i].value);
+        if (!LIST_PUSH(pl->slots, c.slots[i])) return NO_MEMORY();
+    }
+    return WICK_OK;
+}

@@ -1,0 +1,39 @@
+/* The planner's passes, in the order in which plan_build runs them. Those that rewrite a program leave it indexed,
+ * and report a failed allocation through it. */
+#pragma once
+
+#include "plan/plan.h"
+
+/* simplify.c */
+void remove_dead_ops(program *p);
+void merge_loss_slopes(program *p);
+void fuse_epilogues(program *p, const target *t);
+void make_views(program *p);
+/* precision.c */
+void choose_types(program *p, const target *t);
+/* reductions.c */
+void split_reductions(program *p, const target *t);
+void defer_reductions(program *p);
+/* schedule.c */
+bool uses_library(const program *p, const op *o, const target *t);
+wick_status schedule(plan *pl, const target *t);
+/* chain.c: whether a run of row ops fits one kernel; and its slots, once all launches are known. */
+bool chain_fits(const program *p, int first_op, int op_count, const target *t);
+wick_status chain_lay_out(plan *pl, launch *l, const target *t);
+/* arena.c */
+wick_status place_values(plan *pl, const target *t);
+
+/* A pass that inserts ops takes the old list out of the program, emits from it, and then ends the rewrite. */
+typedef __typeof__(((program *)0)->ops) op_list;
+op_list rewrite_begin(program *p);
+void rewrite_end(program *p, op_list *old);
+
+/* A block of memory that is needed from time `first` to time `last`. */
+typedef struct {
+    int64_t bytes, offset;
+    int first, last;
+} tenancy;
+
+/* Gives each block the lowest offset that is free for its time, and returns the bytes needed in all. The blocks must be
+ * in the order of `first`; `scratch` has room for as many ints. */
+int64_t pack_tenancies(tenancy *blocks, int count, int *scratch);

@@ -1,0 +1,63 @@
+#include "core/shape.h"
+#include "plan/passes.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+op_list rewrite_begin(program *p) {
+    op_list old = p->ops;
+    p->ops = (op_list){0};
+    return old;
+}
+
+void rewrite_end(program *p, op_list *old) {
+    free(old->items);
+    program_index(p);
+}
+
+static wick_status check_sizes(const program *p) {
+    FOR_EACH (v, p->values)
+        if ((v->producer >= 0 || v->readers) && (v->cols > MAX_DIMENSION || v->rows > MAX_TENSOR_VALUES / v->stride))
+            return REFUSE("a tensor of %" PRId64 " by %" PRId64
+                          " is too large: with rows padded to %d, the limit is %" PRId64 " values; use a smaller batch",
+                          v->rows, v->cols, ROW_ALIGNMENT, MAX_TENSOR_VALUES);
+    return WICK_OK;
+}
+
+wick_status plan_build(plan *result, program *source, const target *t) {
+    *result = (plan){.program = *source};
+    *source = (program){0};
+    program *p = &result->program;
+    if (p->failed) return NO_MEMORY();
+    remove_dead_ops(p);
+    TRY(check_sizes(p));
+    if (t->fuse) merge_loss_slopes(p);
+    choose_types(p, t);
+    make_views(p);
+    if (t->fuse) fuse_epilogues(p, t);
+    split_reductions(p, t);
+    if (t->fuse) defer_reductions(p);
+    if (p->failed) return NO_MEMORY();
+    TRY(schedule(result, t));
+    return place_values(result, t);
+}
+
+void plan_free(plan *result) {
+    program_free(&result->program);
+    free(result->launches.items);
+    free(result->slots.items);
+    *result = (plan){0};
+}
+
+bool plan_can_read_early(const plan *pl, const launch *l, value_id x) {
+    const launch *previous = l > pl->launches.items ? l - 1 : l + pl->launches.count - 1;
+    const value *v = value_of(&pl->program, value_root(&pl->program, x));
+    if (v->space == SPACE_ARENA) return previous < l && v->producer < previous->first_op;
+    return !(previous->written_spaces >> v->space & 1);
+}
+
+const slot *plan_slot(const plan *pl, const launch *l, value_id x) {
+    for (int i = l->first_slot; i < l->first_slot + l->slot_count; i++)
+        if (pl->slots.items[i].value == x) return &pl->slots.items[i];
+    return NULL;
+}

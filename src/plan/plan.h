@@ -1,0 +1,82 @@
+/* The planner turns a program into launches, and gives every value a place. It needs no device. */
+#pragma once
+
+#include "core/program.h"
+#include "core/text.h"
+
+/* What the planner knows of a back end. */
+typedef struct {
+    wick_type narrow;          /* the type of products' operands */
+    bool fuse;                 /* false: one launch for each op */
+    bool guard;                /* no memory is reused, and guard bytes lie around every value */
+    bool packs_transposed;     /* the packed form of a weight is its transpose, in full precision */
+    int64_t shared_bytes;      /* that one block of a GPU can have; 0: a CPU */
+    int processors;            /* a GPU's multiprocessors */
+    bool (*has_library)(void); /* for large products; may be slow the first time, and NULL */
+} target;
+
+static inline bool target_is_gpu(const target *t) { return t->shared_bytes > 0; }
+
+typedef enum {
+    LAUNCH_CHAIN,     /* row ops: a tile of rows passes through all of them */
+    LAUNCH_PRODUCT,   /* one OP_PRODUCT, in tiles of rows and columns */
+    LAUNCH_LIBRARY,   /* one bare OP_PRODUCT or OP_OUTER, by the vendor's library */
+    LAUNCH_RESHAPE,   /* one OP_RESHAPE */
+    LAUNCH_GRADIENTS, /* OP_OUTER and OP_COLUMN_SUMS; then, if it is fused, a LAUNCH_UPDATE's ops */
+    LAUNCH_COLLECT,   /* OP_COLLECT */
+    LAUNCH_UPDATE     /* OP_UPDATE, OP_PACK, OP_TALLY and OP_FINISH */
+} launch_kind;
+
+/* Limits that kernels' arguments are sized for. */
+enum { MAX_CHAIN_OPS = 28, MAX_CHAIN_PLACES = 60, MAX_CHAIN_BUFFERS = 8, MAX_CHAIN_ROWS = 256 };
+enum { MAX_GRADIENT_JOBS = 24, MAX_TENSOR_JOBS = 64 };
+/* What a chain kernel needs of shared memory besides its slots. */
+enum { CHAIN_FIXED_BYTES = 5 << 10 };
+
+enum { ARENA_ALIGNMENT = 256, GUARD_BYTES = 256 };
+
+/* A value's tile in a block's shared memory. Columns, and a weight's rows, are padded with zeros to a multiple of 16.
+ */
+typedef struct {
+    value_id value;
+    int offset, row_bytes, rows;
+    bool fetched;   /* it comes from memory, not from one of the chain's ops */
+    bool whole;     /* all of the value, not the block's rows of it */
+    bool is_weight; /* a product's right operand */
+    bool early;     /* it can be filled before the previous launch has ended */
+} slot;
+
+typedef struct {
+    launch_kind kind;
+    int first_op, op_count;
+    unsigned written_spaces; /* a bit for each */
+    /* Chains on a GPU: */
+    int tile_rows, shared_bytes;
+    int first_slot, slot_count;
+    uint32_t early_ops; /* a bit for each op that runs before the previous launch has ended */
+} launch;
+
+typedef struct {
+    program program;
+    LIST(launch) launches;
+    LIST(slot) slots;
+    int64_t arena_bytes;
+    unsigned used_spaces; /* a bit for each */
+} plan;
+
+/* Takes the program over, also on failure. Call plan_free in either case. */
+wick_status plan_build(plan *result, program *p, const target *t);
+void plan_free(plan *result);
+
+#define FOR_OPS(o, plan, launch)                                                                            \
+    for (const op *o = (plan)->program.ops.items + (launch)->first_op, *o##_end = (o) + (launch)->op_count; \
+         (o) < o##_end; (o)++)
+
+static inline const op *launch_op(const plan *pl, const launch *l) { return &pl->program.ops.items[l->first_op]; }
+
+/* Whether a launch may read a value while the launch before it, in this step or the one before, still runs. */
+bool plan_can_read_early(const plan *pl, const launch *l, value_id x);
+/* The value's slot in a chain, or NULL. */
+const slot *plan_slot(const plan *pl, const launch *l, value_id x);
+
+void plan_describe(const plan *pl, text_builder *text);

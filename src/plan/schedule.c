@@ -1,0 +1,122 @@
+/* Cuts the list of ops into launches. */
+#include "plan/passes.h"
+
+/* Each block of a chain reads all of a weight. Beyond this size, sharing out its columns is worth a launch. */
+enum { CHAIN_WEIGHT_LIMIT = 40 << 10 };
+/* Below this many multiplications, our own kernels with their epilogues and early launch beat the library. */
+#define LIBRARY_WORK_THRESHOLD ((int64_t)1 << 30)
+
+bool uses_library(const program *p, const op *o, const target *t) {
+    if (!t->has_library || (o->kind != OP_PRODUCT && o->kind != OP_OUTER)) return false;
+    const value *a = value_of(p, o->in[0]), *result = value_of(p, o->out[0]);
+    int64_t weights = a->cols * result->cols;
+    return weights > CHAIN_WEIGHT_LIMIT && weights * a->rows >= LIBRARY_WORK_THRESHOLD && t->has_library();
+}
+
+static launch_kind kind_for(const program *p, int index, const target *t) {
+    const op *o = &p->ops.items[index];
+    if (uses_library(p, o, t)) return LAUNCH_LIBRARY;
+    switch (o->kind) {
+    case OP_PRODUCT: {
+        const value *weights = value_of(p, o->in[1]);
+        bool small = weights->rows * weights->cols <= CHAIN_WEIGHT_LIMIT;
+        return t->fuse && small && chain_fits(p, index, 1, t) ? LAUNCH_CHAIN : LAUNCH_PRODUCT;
+    }
+    case OP_RESHAPE: return LAUNCH_RESHAPE;
+    case OP_OUTER:
+    case OP_COLUMN_SUMS: return LAUNCH_GRADIENTS;
+    case OP_COLLECT: return LAUNCH_COLLECT;
+    default: return op_is_row_wise(o) ? LAUNCH_CHAIN : LAUNCH_UPDATE;
+    }
+}
+
+/* In a chain, an op may read the same rows of an earlier op's results. Nothing else may read its own launch's. */
+static bool reads_across_blocks(const program *p, const launch *l, const op *o) {
+    for (int i = 0; i < OP_INPUTS; i++) {
+        if (value_of(p, value_root(p, o->in[i]))->producer < l->first_op) continue;
+        if (l->kind != LAUNCH_CHAIN || value_of(p, o->in[i])->base || (o->kind == OP_PRODUCT && i == 1)) return true;
+    }
+    return false;
+}
+
+static bool can_join(const program *p, const launch *l, const op *o, const target *t) {
+    /* Tallies are added up by whoever finishes the run. */
+    if (l->kind == LAUNCH_UPDATE && (o->kind == OP_TALLY || o->kind == OP_FINISH)) return true;
+    if (!t->fuse || reads_across_blocks(p, l, o)) return false;
+    switch (l->kind) {
+    case LAUNCH_CHAIN: return op_rows(p, o) == op_rows(p, o - 1) && chain_fits(p, l->first_op, l->op_count + 1, t);
+    case LAUNCH_GRADIENTS: return l->op_count < MAX_GRADIENT_JOBS;
+    case LAUNCH_COLLECT:
+    case LAUNCH_UPDATE: return l->op_count < MAX_TENSOR_JOBS;
+    default: return false;
+    }
+}
+
+static bool can_be_watched(const program *p, value_id x, const target *t) {
+    const op *producer = program_producer(p, value_root(p, x));
+    return producer && op_is_row_wise(producer) && !uses_library(p, producer, t);
+}
+
+/* An update can be the epilogue of its gradient only if it is known beforehand that every gradient will be finite.
+ * So all of them must be in one launch, with operands that were watched as they were stored. */
+static bool can_fuse_update(const plan *pl, const launch *gradients, const launch *update, const target *t) {
+    const program *p = &pl->program;
+    if (gradients->kind != LAUNCH_GRADIENTS || update->kind != LAUNCH_UPDATE) return false;
+    int unclaimed = 0;
+    FOR_OPS (o, pl, gradients) {
+        if (o->kind != OP_OUTER || !can_be_watched(p, o->in[0], t) || !can_be_watched(p, o->in[1], t)) return false;
+        unclaimed += o->out[1] ? 2 : 1;
+    }
+    FOR_OPS (o, pl, update) {
+        if (o->kind != OP_UPDATE) continue;
+        if (value_of(p, o->in[0])->producer < gradients->first_op) return false;
+        unclaimed--;
+    }
+    return !unclaimed;
+}
+
+static void fuse_update(plan *pl, const target *t) {
+    if (!t->fuse || !target_is_gpu(t) || pl->launches.count < 2) return;
+    program *p = &pl->program;
+    launch *update = &pl->launches.items[pl->launches.count - 1], *gradients = update - 1;
+    if (!can_fuse_update(pl, gradients, update, t)) return;
+    FOR_OPS (o, pl, gradients)
+        for (int i = 0; i < 2; i++) {
+            value_of(p, value_root(p, o->in[i]))->watched = true;
+            if (o->out[i]) value_of(p, o->out[i])->space = SPACE_ARENA; /* where it is given no place */
+        }
+    gradients->op_count += update->op_count;
+    pl->launches.count--;
+}
+
+static void note_spaces(plan *pl, launch *l) {
+    const program *p = &pl->program;
+    FOR_OPS (o, pl, l) {
+        for (int i = 0; i < OP_INPUTS; i++) pl->used_spaces |= 1u << value_of(p, o->in[i])->space;
+        for (int i = 0; i < OP_OUTPUTS; i++) l->written_spaces |= 1u << value_of(p, o->out[i])->space;
+        if (o->kind == OP_UPDATE) l->written_spaces |= 1u << SPACE_MOMENT1 | 1u << SPACE_MOMENT2;
+        if (o->kind == OP_UPDATE || o->kind == OP_PACK) l->written_spaces |= 1u << SPACE_PACKED;
+    }
+    pl->used_spaces |= l->written_spaces;
+}
+
+wick_status schedule(plan *pl, const target *t) {
+    const program *p = &pl->program;
+    for (int index = 0; index < p->ops.count; index++) {
+        launch_kind kind = kind_for(p, index, t);
+        launch *last = pl->launches.count ? &pl->launches.items[pl->launches.count - 1] : NULL;
+        if (last && last->kind == kind && can_join(p, last, &p->ops.items[index], t))
+            last->op_count++;
+        else if (!LIST_PUSH(pl->launches, (launch){.kind = kind, .first_op = index, .op_count = 1}))
+            return NO_MEMORY();
+    }
+    fuse_update(pl, t);
+    FOR_EACH (l, pl->launches) {
+        if (l->kind == LAUNCH_CHAIN && l->op_count == 1 && launch_op(pl, l)->kind == OP_PRODUCT)
+            l->kind = LAUNCH_PRODUCT;
+        note_spaces(pl, l);
+    }
+    FOR_EACH (l, pl->launches)
+        if (l->kind == LAUNCH_CHAIN && target_is_gpu(t)) TRY(chain_lay_out(pl, l, t));
+    return WICK_OK;
+}

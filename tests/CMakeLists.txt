@@ -1,0 +1,37 @@
+pkg_check_modules(CMOCKA IMPORTED_TARGET cmocka)
+if(NOT CMOCKA_FOUND)
+  message(STATUS "wick: cmocka was not found, so there are no tests; scripts/test installs it")
+  return()
+endif()
+
+add_library(test_support STATIC support.c)
+target_include_directories(test_support PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(test_support PUBLIC PkgConfig::CMOCKA PkgConfig::JANSSON Threads::Threads m)
+target_compile_definitions(test_support PUBLIC $<$<BOOL:${WICK_SANITIZE}>:WICK_SANITIZED>)
+
+# The label is where it runs: cpu, gpu, or emulated. A test that finds no GPU is reported as skipped.
+function(wick_add_test name label)
+  add_test(NAME ${name}.${label} COMMAND ${ARGN} WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+  set_tests_properties(${name}.${label} PROPERTIES LABELS ${label} SKIP_RETURN_CODE 77 TIMEOUT 1800)
+endfunction()
+
+if(WICK_EMULATOR AND WICK_HAS_CUDA)
+  add_subdirectory(emulator)
+endif()
+
+foreach(name layers arithmetic training faults refusals checkpoints guest)
+  add_executable(test_${name} test_${name}.c)
+  target_link_libraries(test_${name} PRIVATE test_support wick)
+  wick_add_test(${name} cpu test_${name} cpu)
+  wick_add_test(${name} gpu test_${name} cuda)
+  if(TARGET wick_emulated)
+    wick_add_test(${name} emulated test_${name} cuda)
+    set_tests_properties(${name}.emulated PROPERTIES ENVIRONMENT LD_LIBRARY_PATH=$<TARGET_FILE_DIR:wick_emulated>)
+  endif()
+endforeach()
+
+if(WICK_HAS_CUDA)
+  add_executable(test_cuda_host test_cuda_host.cu)
+  target_link_libraries(test_cuda_host PRIVATE test_support wick)
+  wick_add_test(cuda_host gpu test_cuda_host cuda)
+endif()

@@ -1,0 +1,19 @@
+# Builds emulator/libwick.so: the library with its kernels compiled for the CPU, over a stand-in for the driver.
+enable_language(CXX)
+set(here ${CMAKE_CURRENT_SOURCE_DIR})
+
+add_library(emulated_driver SHARED driver.c threads.c)
+target_include_directories(emulated_driver SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+set_target_properties(emulated_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+
+file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/kernels/cuda/*.cu)
+set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
+add_library(wick_emulated SHARED ${kernels})
+target_include_directories(wick_emulated BEFORE PRIVATE ${here})
+target_compile_features(wick_emulated PRIVATE cxx_std_17)
+# A vector access that is not aligned would be a fault on a GPU.
+target_compile_options(wick_emulated PRIVATE -O1 -fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error)
+list(REMOVE_ITEM WICK_PARTS wick_kernels)
+target_link_libraries(wick_emulated PRIVATE emulated_driver ${WICK_PARTS})
+target_link_options(wick_emulated PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+set_target_properties(wick_emulated PROPERTIES OUTPUT_NAME wick SOVERSION ${PROJECT_VERSION_MAJOR})

@@ -1,0 +1,43 @@
+/* Runs CUDA kernels on a CPU, to test their logic where there is no GPU. Blocks run one after another, and a block's
+ * threads take turns at barriers. It shows wrong indices, missing waits for copies, most missing barriers, and reads
+ * of shared memory that nothing wrote. It says nothing about speed, or about races between blocks or kernels. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum { EMULATED_ARGUMENT_BYTES = 4096, EMULATED_SHARED_BYTES = 227 << 10 };
+
+typedef struct {
+    unsigned x, y, z;
+} emulated_index;
+
+extern emulated_index threadIdx, blockIdx, blockDim, gridDim;
+extern char shared_memory[];
+
+void emulate_launch(const void *kernel, unsigned blocks, unsigned threads, unsigned shared_bytes,
+                    const void *arguments);
+
+/* Waits for the block, and returns whether every thread passed true. */
+int emulate_barrier(int condition);
+
+enum { EXCHANGE_WORDS = 8 };
+typedef uint32_t lane_words[EXCHANGE_WORDS];
+/* Waits for the warp, and returns what each of its lanes passed. */
+const lane_words *emulate_exchange(const void *mine, size_t bytes);
+
+/* A copy happens only when it is waited for. */
+void emulate_copy(char *to, const char *from, int bytes);
+void emulate_commit(void);
+void emulate_wait(int still_pending);
+
+/* Ends the test with a message. */
+void emulate_check(int condition, const char *fault);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,144 @@
+/* A block's threads, as coroutines. */
+#include "emulator.h"
+
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_THREADS = 1024, STACK_BYTES = 64 << 10, MAX_COPIES = 1024, SHARED_GUARD = 1024 };
+
+emulated_index threadIdx, blockIdx, blockDim, gridDim;
+_Alignas(128) char shared_memory[EMULATED_SHARED_BYTES + SHARED_GUARD];
+
+typedef struct {
+    _Alignas(16) char bytes[EMULATED_ARGUMENT_BYTES];
+} argument_block;
+
+typedef struct {
+    char *to;
+    const char *from;
+    int bytes, group;
+} pending_copy;
+
+typedef struct {
+    void *stack_pointer;
+    enum { READY, AT_WARP_BARRIER, AT_BLOCK_BARRIER, DONE } state;
+    int exchanges, groups, copy_count;
+    pending_copy copies[MAX_COPIES];
+    _Alignas(16) char stack[STACK_BYTES];
+} thread;
+
+static thread threads[MAX_THREADS];
+static void *scheduler;
+static void (*current_kernel)(argument_block); /* any struct of more than 16 bytes is passed alike */
+static argument_block current_arguments;
+static bool all_true, were_all_true;
+static lane_words exchanged[2][32];
+
+/* Saves the callee-saved registers and the stack, and resumes another. swapcontext would make a system call. */
+void switch_stacks(void **from, void *to);
+__asm__(".text\nswitch_stacks:\n push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15\n"
+        " mov %rsp, (%rdi); mov %rsi, %rsp\n pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret\n");
+
+void emulate_check(int condition, const char *fault) {
+    if (condition) return;
+    fprintf(stderr, "emulator: block %u, thread %u: %s\n", blockIdx.x, threadIdx.x, fault);
+    abort();
+}
+
+static void pause_thread(int state) {
+    threads[threadIdx.x].state = state;
+    switch_stacks(&threads[threadIdx.x].stack_pointer, scheduler);
+}
+
+static void thread_main(void) {
+    current_kernel(current_arguments);
+    pause_thread(DONE);
+}
+
+int emulate_barrier(int condition) {
+    all_true &= condition != 0;
+    pause_thread(AT_BLOCK_BARRIER);
+    return were_all_true;
+}
+
+const lane_words *emulate_exchange(const void *mine, size_t bytes) {
+    lane_words *round = exchanged[threads[threadIdx.x].exchanges++ % 2];
+    memcpy(round[threadIdx.x % 32], mine, bytes);
+    pause_thread(AT_WARP_BARRIER);
+    return round;
+}
+
+void emulate_copy(char *to, const char *from, int bytes) {
+    thread *t = &threads[threadIdx.x];
+    emulate_check(((uintptr_t)to | (uintptr_t)from) % 16 == 0 && bytes >= 0 && bytes <= 16, "a copy is misaligned");
+    emulate_check(t->copy_count < MAX_COPIES, "too many copies are pending");
+    memset(to, 0xff, 16);
+    t->copies[t->copy_count++] = (pending_copy){to, from, bytes, t->groups};
+}
+
+void emulate_commit(void) { threads[threadIdx.x].groups++; }
+
+void emulate_wait(int still_pending) {
+    thread *t = &threads[threadIdx.x];
+    int kept = 0;
+    for (const pending_copy *c = t->copies; c < t->copies + t->copy_count; c++) {
+        if (c->group < t->groups - still_pending)
+            memcpy(memset(c->to, 0, 16), c->from, (size_t)c->bytes);
+        else
+            t->copies[kept++] = *c;
+    }
+    t->copy_count = kept;
+}
+
+/* Runs a warp as far as it can go alone, which is the worst order for a missing barrier. */
+static bool run_warp(unsigned first, unsigned count) {
+    for (;;) {
+        unsigned exchanging = 0, done = 0;
+        for (threadIdx.x = first; threadIdx.x < first + count; threadIdx.x++) {
+            thread *t = &threads[threadIdx.x];
+            if (t->state != DONE) switch_stacks(&scheduler, t->stack_pointer);
+            exchanging += t->state == AT_WARP_BARRIER;
+            done += t->state == DONE;
+        }
+        if (!exchanging) return done == count;
+        emulate_check(exchanging == 32, "only part of a warp takes part in a shuffle or a matrix instruction");
+    }
+}
+
+static void run_block(bool backwards) {
+    for (thread *t = threads; t < threads + blockDim.x; t++) {
+        void (**top)(void) = (void (**)(void))(t->stack + STACK_BYTES);
+        top[-2] = thread_main;
+        t->stack_pointer = top - 8;
+        t->state = READY;
+        t->exchanges = t->groups = t->copy_count = 0;
+    }
+    unsigned warps = (blockDim.x + 31) / 32;
+    for (bool done = false; !done; were_all_true = all_true) {
+        done = all_true = true;
+        for (unsigned i = 0; i < warps; i++) {
+            unsigned first = (backwards ? warps - 1 - i : i) * 32;
+            done &= run_warp(first, blockDim.x - first < 32 ? blockDim.x - first : 32);
+        }
+    }
+}
+
+void emulate_launch(const void *kernel, unsigned blocks, unsigned threads_per_block, unsigned shared_bytes,
+                    const void *arguments) {
+    static unsigned launches;
+    emulate_check(blocks && threads_per_block <= MAX_THREADS && shared_bytes <= EMULATED_SHARED_BYTES,
+                  "the launch is impossible");
+    memcpy(&current_kernel, &kernel, sizeof kernel);
+    memcpy(&current_arguments, arguments, sizeof current_arguments);
+    gridDim = (emulated_index){blocks, 1, 1};
+    blockDim = (emulated_index){threads_per_block, 1, 1};
+    launches++;
+    for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
+        memset(shared_memory, 0xff, shared_bytes + SHARED_GUARD);
+        run_block((blockIdx.x + launches / 3) % 2);
+        for (unsigned i = 0; i < SHARED_GUARD; i++)
+            emulate_check(shared_memory[shared_bytes + i] == (char)0xff, "a write beyond shared memory");
+    }
+}
