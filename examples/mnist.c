@@ -5,7 +5,7 @@
 #include <time.h>
 #include <wick/wick.h>
 
-enum { EPOCHS = 8 };
+enum { EPOCHS = 6 };
 
 static void must(wick_status status) {
     if (!status) return;

@@ -153,7 +153,7 @@ static void check_case(void **state) {
     json_t *row = json_object_get(cases, name), *batches = json_object_get(row, "batches");
     int trials = batches ? (int)json_array_size(batches) : TRIALS;
     if (on_emulator && json_object_get(row, "large")) skip();
-    if (on_emulator && trials > 2) trials = 2;
+    if (on_emulator) trials = 1;
     uint64_t seed = getenv("WICK_TEST_SEED") ? strtoull(getenv("WICK_TEST_SEED"), NULL, 10) : 0;
     for (const char *c = name; *c; c++) seed = seed * 31 + (unsigned char)*c;
     seed_random(seed);

@@ -9,10 +9,11 @@ enum { MAX_OPTIMIZERS = 8, MAX_LOSSES = 16 };
 /* Where a run stands. A replay of several steps adds its own offset to each count. */
 typedef struct {
     uint64_t seed;
-    uint64_t run;    /* every run of a plan has a new number, from 1, which tags its alarm */
-    uint64_t step;   /* updates attempted before this one */
-    uint64_t draws;  /* forward passes in training before this one: the random counter */
-    uint64_t cursor; /* samples before this batch, over all epochs */
+    uint64_t run;   /* every run of a plan has a new number, from 1, which tags its alarm */
+    uint64_t step;  /* updates attempted before this one */
+    uint64_t draws; /* forward passes in training before this one: the random counter */
+    uint64_t epoch;
+    uint64_t position; /* samples before this batch, from the start of that epoch; it may reach into later ones */
 } run_clock;
 
 /* How a batch is picked from bound arrays. */
@@ -63,8 +64,8 @@ typedef struct {
 
 /* What the end of a run has to record. */
 typedef struct {
-    uint32_t tally;      /* the tally_slot that the losses add to */
-    uint32_t samples;    /* 0: the run has no losses */
-    uint32_t is_step;    /* the run counts as a step */
-    uint32_t optimizers; /* a bit for each that it updates */
+    uint32_t tally;                       /* the tally_slot that the losses add to */
+    uint32_t samples;                     /* 0: the run has no losses */
+    uint32_t is_step;                     /* the run counts as a step */
+    uint32_t optimizers, idle_optimizers; /* in a step, a bit for each that updates, and for each that does not */
 } run_summary;

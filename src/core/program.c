@@ -56,7 +56,7 @@ value_id program_copy_value(program *p, value v) {
 static value_id new_value(program *p, int64_t rows, int64_t cols, wick_type type, bool type_is_fixed) {
     return program_copy_value(p, (value){.rows = rows,
                                          .cols = cols,
-                                         .stride = type == WICK_INT32 ? cols : round_up(cols, ROW_ALIGNMENT),
+                                         .stride = round_up(cols, ROW_ALIGNMENT),
                                          .parts = 1,
                                          .type = type,
                                          .type_is_fixed = type_is_fixed,

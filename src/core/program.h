@@ -9,7 +9,7 @@
 
 #include <wick/base.h>
 
-/* Rows of real numbers are padded to this many, so that kernels move 16 bytes at a time. Padding holds anything. */
+/* Rows are padded to this many, so that kernels move 16 bytes at a time. Padding holds anything. */
 enum { ROW_ALIGNMENT = 8 };
 
 /* The blocks of memory that a model owns. */

@@ -165,6 +165,7 @@ static void emit_updates(lowering *l, uint32_t optimizers, value_id *totals, boo
         has_gradient[i] = false;
     }
     p->summary.is_step = true;
+    p->summary.idle_optimizers = ((1u << model->optimizer_count) - 1) & ~p->summary.optimizers;
 }
 
 static wick_status assemble(lowering *l, compiled *result, value_id *totals) {

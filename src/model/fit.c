@@ -55,7 +55,8 @@ static wick_status run_stretch(fit_run *run) {
     run->call.request.batch = batch;
     run->call.order =
         (sample_order){(uint32_t)run->samples, (uint32_t)batch, !run->options.no_shuffle && run->batch < run->samples};
-    model->clock.cursor = (uint64_t)(model->epoch * run->samples + model->position);
+    model->clock.epoch = (uint64_t)model->epoch;
+    model->clock.position = (uint64_t)model->position;
     TRY(model_plan(model, &run->call.request, &plan_for_call));
     TRY(model_run(model, plan_for_call, &run->call, steps));
     model->position += steps * batch;

@@ -26,7 +26,8 @@ int64_t pack_tenancies(tenancy *blocks, int count, int *scratch) {
 static bool needs_memory(const plan *pl, const launch *l, value_id x, const target *t) {
     const value *v = value_of(&pl->program, x);
     if (v->space != SPACE_ARENA || v->last_reader >= l->first_op + l->op_count || !target_is_gpu(t)) return true;
-    return l->kind != LAUNCH_CHAIN && l->kind != LAUNCH_GRADIENTS;
+    if (l->kind == LAUNCH_PRODUCT) return v->producer == l->first_op + l->op_count - 1;
+    return !l->slot_count && l->kind != LAUNCH_GRADIENTS;
 }
 
 static int collect_tenancies(plan *pl, const target *t, const int *launch_of, tenancy *blocks, value_id *owners) {

@@ -4,14 +4,15 @@
 /* Tensor cores take 16 rows at a time. */
 enum { PRODUCT_ROWS = 16, MAX_PRODUCT_ROWS = 128 };
 
+enum { MAX_SLOTS = MAX_CHAIN_MOVES + MAX_CHAIN_OPS };
+
 typedef struct {
     const program *program;
     int first_op, op_count;
     bool has_product, has_room;
-    int places, buffers;
     int count;
-    slot slots[MAX_CHAIN_PLACES];
-    int first_use[MAX_CHAIN_PLACES], last_use[MAX_CHAIN_PLACES];
+    slot slots[MAX_SLOTS];
+    int first_use[MAX_SLOTS], last_use[MAX_SLOTS]; /* ops */
 } layout;
 
 static int find_slot(const layout *c, value_id x) {
@@ -20,53 +21,50 @@ static int find_slot(const layout *c, value_id x) {
     return -1;
 }
 
-static void use_slot(layout *c, value_id x, int op_index, bool fetched, bool whole) {
-    int i = find_slot(c, x);
-    if (i < 0 && c->count == MAX_CHAIN_PLACES) c->has_room = false;
-    if (!c->has_room) return;
-    if (i < 0) {
-        c->slots[i = c->count++] = (slot){.value = x, .fetched = fetched, .whole = whole};
-        c->first_use[i] = fetched ? -1 : value_of(c->program, x)->producer;
-        c->places += fetched; /* results are counted already */
-    }
-    c->last_use[i] = op_index;
+static bool leaves_chain(const layout *c, const value *v) {
+    return v->space != SPACE_ARENA || v->last_reader >= c->first_op + c->op_count;
 }
 
-/* A chain with products is bound by latency, so it fetches all its operands up front. One without reads them where
- * they are. */
+/* Values come in before the first op and go out after the last. */
+static void use_slot(layout *c, value_id x, int op_index, int input) {
+    const op *o = &c->program->ops.items[op_index];
+    const value *v = value_of(c->program, x);
+    int i = find_slot(c, x);
+    c->has_room &= i >= 0 || c->count < MAX_SLOTS;
+    if (!x || !c->has_room) return;
+    if (i < 0) {
+        c->slots[i = c->count++] = (slot){.value = x, .fetched = input >= 0};
+        c->first_use[i] = input >= 0 ? -1 : op_index;
+        c->last_use[i] = input < 0 && leaves_chain(c, v) ? INT32_MAX : op_index;
+    }
+    c->last_use[i] = (int)larger(c->last_use[i], op_index);
+    c->slots[i].is_weight |= o->kind == OP_PRODUCT && input == 1;
+    c->slots[i].whole |= c->slots[i].is_weight || v->rows != op_rows(c->program, o);
+}
+
 static void find_slots(layout *c, const program *p, int first_op, int op_count) {
+    int buffers = 0, moves = 0;
     c->program = p;
     c->first_op = first_op;
     c->op_count = op_count;
     c->has_product = false;
     c->has_room = op_count <= MAX_CHAIN_OPS;
-    c->count = c->places = c->buffers = 0;
-    for (int index = first_op; index < first_op + op_count; index++)
-        c->has_product |= p->ops.items[index].kind == OP_PRODUCT;
+    c->count = 0;
     for (int index = first_op; index < first_op + op_count; index++) {
         const op *o = &p->ops.items[index];
-        c->buffers += o->kind == OP_LOAD || o->kind == OP_STORE;
-        for (int i = 0; i < OP_OUTPUTS; i++) c->places += o->out[i] != 0;
-        for (int i = 0; i < OP_INPUTS; i++) {
-            if (!o->in[i]) continue;
-            const value *v = value_of(p, o->in[i]);
-            bool whole = (o->kind == OP_PRODUCT && (i == 1 || i == 2)) || v->rows != op_rows(p, o);
-            if (v->producer >= first_op)
-                use_slot(c, o->in[i], index, false, false);
-            else if (c->has_product && v->type != WICK_INT32)
-                use_slot(c, o->in[i], index, true, whole);
-            else
-                c->places++;
-            if (o->kind == OP_PRODUCT && i == 1 && c->has_room) c->slots[find_slot(c, o->in[i])].is_weight = true;
-        }
+        c->has_product |= o->kind == OP_PRODUCT;
+        buffers += o->kind == OP_LOAD || o->kind == OP_STORE;
+        for (int i = 0; i < OP_INPUTS; i++) use_slot(c, o->in[i], index, i);
+        for (int i = 0; i < OP_OUTPUTS; i++) use_slot(c, o->out[i], index, -1);
     }
-    c->has_room &= c->places <= MAX_CHAIN_PLACES && c->buffers <= MAX_CHAIN_BUFFERS;
+    for (int i = 0; i < c->count; i++) moves += c->slots[i].fetched || c->last_use[i] == INT32_MAX;
+    c->has_room &= moves <= MAX_CHAIN_MOVES && buffers <= MAX_CHAIN_BUFFERS;
 }
 
 /* Returns the bytes that the slots need for a tile of rows. */
 static int64_t place_slots(layout *c, int tile_rows) {
-    tenancy blocks[MAX_CHAIN_PLACES];
-    int order[MAX_CHAIN_PLACES], scratch[MAX_CHAIN_PLACES];
+    tenancy blocks[MAX_SLOTS];
+    int order[MAX_SLOTS], scratch[MAX_SLOTS];
     for (int i = 0; i < c->count; i++) {
         int at = i;
         for (; at > 0 && c->first_use[order[at - 1]] > c->first_use[i]; at--) order[at] = order[at - 1];
@@ -76,7 +74,7 @@ static int64_t place_slots(layout *c, int tile_rows) {
         slot *s = &c->slots[order[at]];
         const value *v = value_of(c->program, s->value);
         /* The extra 16 bytes put neighbouring rows in different banks. */
-        int64_t row_bytes = v->type == WICK_INT32 ? 4 : round_up(v->cols, 16) * (int64_t)wick_type_size(v->type) + 16;
+        int64_t row_bytes = round_up(v->cols, 16) * (int64_t)wick_type_size(v->type) + 16;
         s->rows = s->whole ? (int)round_up(v->rows, s->is_weight ? 16 : 1) : tile_rows;
         s->row_bytes = (int)smaller(row_bytes, INT32_MAX);
         blocks[at] = (tenancy){round_up(s->rows * row_bytes, 16), 0, c->first_use[order[at]], c->last_use[order[at]]};
@@ -133,9 +131,7 @@ static uint32_t hoist_early_ops(layout *c, int tile_rows, const target *t) {
         const op *o = &c->program->ops.items[index];
         if (!is_early_op(c, o)) continue;
         layout tried = *c;
-        if (find_slot(&tried, o->out[0]) < 0) use_slot(&tried, o->out[0], index, false, false);
-        int at = find_slot(&tried, o->out[0]);
-        if (at < 0) continue;
+        int at = find_slot(c, o->out[0]);
         tried.first_use[at] = -1;
         tried.slots[at].early = true;
         if (!fits_in(&tried, tile_rows, t->shared_bytes)) continue;
@@ -149,6 +145,8 @@ wick_status chain_lay_out(plan *pl, launch *l, const target *t) {
     layout c;
     find_slots(&c, &pl->program, l->first_op, l->op_count);
     int64_t rows = op_rows(&pl->program, launch_op(pl, l));
+    l->tile_rows = 1;
+    if (!fits_in(&c, fewest_rows(&c), t->shared_bytes)) return WICK_OK;
     l->tile_rows = choose_tile_rows(&c, rows, t);
     if (divide_up(rows, l->tile_rows) <= 2 * (int64_t)t->processors)
         l->early_ops = hoist_early_ops(&c, l->tile_rows, t);

@@ -56,6 +56,13 @@ bool plan_can_read_early(const plan *pl, const launch *l, value_id x) {
     return !(previous->written_spaces >> v->space & 1);
 }
 
+/* A step's first launch has a long way to its data. It reads nothing early that the last two launches write, unless
+ * the one before the last updates weights too. */
+bool plan_can_release_at_once(const plan *pl, const launch *l) {
+    return pl->launches.count > 1 && l == pl->launches.items + pl->launches.count - 1 &&
+           !(l[-1].written_spaces & ~l->written_spaces & ~(1u << SPACE_ARENA | 1u << SPACE_GRADIENTS));
+}
+
 const slot *plan_slot(const plan *pl, const launch *l, value_id x) {
     for (int i = l->first_slot; i < l->first_slot + l->slot_count; i++)
         if (pl->slots.items[i].value == x) return &pl->slots.items[i];

@@ -19,7 +19,7 @@ static inline bool target_is_gpu(const target *t) { return t->shared_bytes > 0; 
 
 typedef enum {
     LAUNCH_CHAIN,     /* row ops: a tile of rows passes through all of them */
-    LAUNCH_PRODUCT,   /* one OP_PRODUCT, in tiles of rows and columns */
+    LAUNCH_PRODUCT,   /* one OP_PRODUCT, in tiles; on a GPU, maybe after the OP_LOAD and scaling of its input */
     LAUNCH_LIBRARY,   /* one bare OP_PRODUCT or OP_OUTER, by the vendor's library */
     LAUNCH_RESHAPE,   /* one OP_RESHAPE */
     LAUNCH_GRADIENTS, /* OP_OUTER and OP_COLUMN_SUMS; then, if it is fused, a LAUNCH_UPDATE's ops */
@@ -28,10 +28,12 @@ typedef enum {
 } launch_kind;
 
 /* Limits that kernels' arguments are sized for. */
-enum { MAX_CHAIN_OPS = 28, MAX_CHAIN_PLACES = 60, MAX_CHAIN_BUFFERS = 8, MAX_CHAIN_ROWS = 256 };
-enum { MAX_GRADIENT_JOBS = 24, MAX_TENSOR_JOBS = 64 };
+enum { MAX_CHAIN_OPS = 28, MAX_CHAIN_MOVES = 48, MAX_CHAIN_BUFFERS = 8, MAX_CHAIN_ROWS = 256 };
+/* The widest input that a LAUNCH_PRODUCT can load by itself. */
+enum { MAX_LOADED_INNER = 1024 };
+enum { MAX_GRADIENT_JOBS = 22, MAX_TENSOR_JOBS = 64 };
 /* What a chain kernel needs of shared memory besides its slots. */
-enum { CHAIN_FIXED_BYTES = 5 << 10 };
+enum { CHAIN_FIXED_BYTES = 2 << 10 };
 
 enum { ARENA_ALIGNMENT = 256, GUARD_BYTES = 256 };
 
@@ -50,7 +52,7 @@ typedef struct {
     launch_kind kind;
     int first_op, op_count;
     unsigned written_spaces; /* a bit for each */
-    /* Chains on a GPU: */
+    /* Chains on a GPU. One without slots is a single op whose rows are too long for shared memory. */
     int tile_rows, shared_bytes;
     int first_slot, slot_count;
     uint32_t early_ops; /* a bit for each op that runs before the previous launch has ended */
@@ -76,6 +78,8 @@ static inline const op *launch_op(const plan *pl, const launch *l) { return &pl-
 
 /* Whether a launch may read a value while the launch before it, in this step or the one before, still runs. */
 bool plan_can_read_early(const plan *pl, const launch *l, value_id x);
+/* Whether the launch after this one, in the next step, may start before this one's predecessor has ended. */
+bool plan_can_release_at_once(const plan *pl, const launch *l);
 /* The value's slot in a chain, or NULL. */
 const slot *plan_slot(const plan *pl, const launch *l, value_id x);
 

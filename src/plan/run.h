@@ -38,6 +38,6 @@ static inline run_clock clock_after(run_clock clock, sample_order order, uint64_
     clock.run += steps;
     clock.step += steps;
     clock.draws += steps;
-    clock.cursor += steps * order.batch;
+    clock.position += steps * order.batch;
     return clock;
 }

@@ -1,6 +1,8 @@
 /* Cuts the list of ops into launches. */
 #include "plan/passes.h"
 
+#include <string.h>
+
 /* Each block of a chain reads all of a weight. Beyond this size, sharing out its columns is worth a launch. */
 enum { CHAIN_WEIGHT_LIMIT = 40 << 10 };
 /* Below this many multiplications, our own kernels with their epilogues and early launch beat the library. */
@@ -19,7 +21,8 @@ static launch_kind kind_for(const program *p, int index, const target *t) {
     switch (o->kind) {
     case OP_PRODUCT: {
         const value *weights = value_of(p, o->in[1]);
-        bool small = weights->rows * weights->cols <= CHAIN_WEIGHT_LIMIT;
+        bool small = target_is_gpu(t) ? value_bytes(weights) <= 2 * (int64_t)CHAIN_WEIGHT_LIMIT
+                                      : weights->rows * weights->cols <= CHAIN_WEIGHT_LIMIT;
         return t->fuse && small && chain_fits(p, index, 1, t) ? LAUNCH_CHAIN : LAUNCH_PRODUCT;
     }
     case OP_RESHAPE: return LAUNCH_RESHAPE;
@@ -54,7 +57,8 @@ static bool can_join(const program *p, const launch *l, const op *o, const targe
 
 static bool can_be_watched(const program *p, value_id x, const target *t) {
     const op *producer = program_producer(p, value_root(p, x));
-    return producer && op_is_row_wise(producer) && !uses_library(p, producer, t);
+    if (!producer || !op_is_row_wise(producer) || uses_library(p, producer, t)) return false;
+    return producer->kind == OP_PRODUCT || chain_fits(p, (int)(producer - p->ops.items), 1, t);
 }
 
 /* An update can be the epilogue of its gradient only if it is known beforehand that every gradient will be finite.
@@ -89,6 +93,29 @@ static void fuse_update(plan *pl, const target *t) {
     pl->launches.count--;
 }
 
+/* A small product can load and scale its own input, if all of a tile's operands fit in shared memory. */
+static bool can_load_input(const plan *pl, const launch *loading, const launch *product, const target *t) {
+    const program *p = &pl->program;
+    const op *load = launch_op(pl, loading), *o = launch_op(pl, product);
+    if (product->kind != LAUNCH_PRODUCT || load->kind != OP_LOAD || o[-1].out[0] != o->in[0] || !o->transposed ||
+        o->in[3] == o->in[0])
+        return false;
+    const value *raw = value_of(p, load->out[0]), *out = value_of(p, o->out[0]);
+    bool scales = loading->op_count == 2 && load[1].kind == OP_MAP && load[1].variant == FN_AFFINE &&
+                  load[1].in[0] == load->out[0] && raw->readers == 1 && raw->space == SPACE_ARENA;
+    return (scales || loading->op_count == 1) && raw->cols <= MAX_LOADED_INNER &&
+           34 * round_up(raw->cols, 256) * (int64_t)wick_type_size(t->narrow) <= t->shared_bytes &&
+           divide_up(out->rows, 16) * divide_up(out->cols, 16) <= 2 * (int64_t)t->processors;
+}
+
+static void fuse_first_load(plan *pl, const target *t) {
+    launch *first = pl->launches.items;
+    if (!t->fuse || pl->launches.count < 2 || !can_load_input(pl, first, first + 1, t)) return;
+    first[1].first_op = 0;
+    first[1].op_count += first->op_count;
+    memmove(first, first + 1, (size_t)--pl->launches.count * sizeof *first);
+}
+
 static void note_spaces(plan *pl, launch *l) {
     const program *p = &pl->program;
     FOR_OPS (o, pl, l) {
@@ -114,8 +141,9 @@ wick_status schedule(plan *pl, const target *t) {
     FOR_EACH (l, pl->launches) {
         if (l->kind == LAUNCH_CHAIN && l->op_count == 1 && launch_op(pl, l)->kind == OP_PRODUCT)
             l->kind = LAUNCH_PRODUCT;
-        note_spaces(pl, l);
     }
+    fuse_first_load(pl, t);
+    FOR_EACH (l, pl->launches) note_spaces(pl, l);
     FOR_EACH (l, pl->launches)
         if (l->kind == LAUNCH_CHAIN && target_is_gpu(t)) TRY(chain_lay_out(pl, l, t));
     return WICK_OK;

@@ -43,7 +43,10 @@ wick_status launch_kernel(cuda_device *d, kernel_call *call, bool early) {
 
 void prepare_call(const cuda_device *d, const plan *pl, const launch *l, const run_context *run, kernel_call *call) {
     describe_call(&(call_source){pl, l, run, &d->base.target}, call);
-    call->args.run = (run_args){.state = run_state(run), .doorbell = d->doorbell, .clock = run->clock};
+    call->args.run = (run_args){.state = run_state(run),
+                                .doorbell = d->doorbell,
+                                .clock = run->clock,
+                                .releases_at_once = plan_can_release_at_once(pl, l)};
 }
 
 /* Only a kernel that follows one of ours starts early: we do not know what others write. */
@@ -63,7 +66,10 @@ static wick_status launch_step(cuda_device *d, const plan *pl, const run_context
 
 wick_status run_plan(cuda_device *d, const plan *pl, const run_context *context, int64_t steps) {
     binding staged[MAX_BINDINGS];
-    TRY(stage_bindings(d, context, replays_single_steps(d, pl), staged));
+    /* A graph needs addresses that last, and the blocks of a product that loads its input each read all of it. */
+    bool rereads = pl->launches.count && pl->launches.items->kind == LAUNCH_PRODUCT &&
+                   op_rows(&pl->program, pl->program.ops.items) > 2;
+    TRY(stage_bindings(d, context, rereads || replays_single_steps(d, pl), staged));
     run_context run = *context;
     run.bindings = staged;
     int64_t done = 0;

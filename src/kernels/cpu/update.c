@@ -92,8 +92,10 @@ void run_update(const cpu_launch *work) {
     alarm_level level = alarm_in(state->alarm, work->run->clock.run);
     if (level < ALARM_NOT_FINITE) for_each_piece(work, count_bands, update_band, total_cost(work));
     tally batch = {0};
+    run_summary summary = work->plan->program.summary;
     FOR_OPS (o, work->plan, work->launch) {
-        if (o->kind == OP_FINISH) record_run(state, work->plan->program.summary, work->run->clock.step, level, batch);
+        if (o->kind == OP_FINISH)
+            record_run(state, summary, work->run->clock.step, level, batch, state->tallies[summary.tally]);
         if (o->kind != OP_TALLY) continue;
         batch.loss += o->scalar[0] * sum_rows(work, o->in[0]);
         batch.hits += sum_rows(work, o->in[1]);

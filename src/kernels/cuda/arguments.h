@@ -19,7 +19,9 @@ typedef struct ALIGNED {
     uint32_t *doorbell; /* in host memory; set at a fault, so that the host need not look at the state otherwise */
     uint64_t *timeline; /* in a build with WICK_TIMELINE, or NULL */
     run_clock clock;
-    uint32_t replayed; /* the clock counts from the state's replay_clock */
+    uint8_t replayed;         /* the clock counts from the state's replay_clock */
+    uint8_t releases_at_once; /* the next kernel may start even before this one has waited */
+
 } run_args;
 
 typedef union {
@@ -27,23 +29,39 @@ typedef union {
     double f64[2];
 } scalar_pair;
 
-typedef enum { MOVE_NONE, MOVE_FETCH_EARLY, MOVE_FETCH, MOVE_SPILL } move_kind;
-
-/* Where a value is: in memory, in a slot of shared memory, or in both. */
-typedef struct ALIGNED {
-    char *memory; /* NULL: nowhere */
-    int32_t memory_row_bytes;
-    int32_t slot; /* bytes into shared memory; -1: none */
-    int32_t slot_row_bytes;
-    int32_t data_bytes; /* in a row, without padding */
-    int32_t whole_rows; /* 0: a block sees only its own rows */
+/* A value in memory. */
+typedef struct {
+    char *data;        /* NULL: there is none */
+    int32_t row_bytes; /* 0 for a single row, which then repeats */
     uint8_t is_narrow, is_watched;
-    uint8_t move;      /* a move_kind: how it gets from the one to the other */
-    uint8_t pads_rows; /* a weight's slot has zeros in the rows up to a multiple of 16 */
 } place;
 
+/* ceil(2^31 / divisor), with which a multiplication divides numbers below 2^15. */
+static inline uint32_t reciprocal_of(int64_t divisor) { return (uint32_t)divide_up((int64_t)1 << 31, divisor); }
+
+/* A slot of shared memory, in pieces of 16 bytes. */
+typedef struct {
+    uint16_t at, row_pieces; /* the second is 0 for a row that repeats */
+} slot_args;
+
+/* A copy between memory and a slot, which some of the block's warps share. */
+typedef struct {
+    char *memory;
+    int32_t row_bytes;
+    int32_t data_bytes;  /* in a row, without padding */
+    uint32_t reciprocal; /* of `pieces` */
+    slot_args slot;
+    uint16_t pieces;     /* to copy in each row */
+    uint16_t whole_rows; /* 0: the block's own rows */
+    uint8_t first_warp, warps;
+    uint8_t pads_rows; /* with zeros, to a multiple of 16 */
+    uint8_t is_watched;
+} move;
+
+typedef enum { FETCH_EARLY, FETCH, SPILL, MOVE_PHASES } move_phase;
+
 /* A caller's buffer. */
-typedef struct ALIGNED {
+typedef struct {
     char *data;
     int64_t stride;
     int32_t rows_per_sample;
@@ -51,26 +69,44 @@ typedef struct ALIGNED {
     uint8_t is_aligned; /* every row, to 16 bytes or to 8 elements */
 } buffer_args;
 
-typedef struct ALIGNED {
-    uint8_t kind, variant, transposed;
-    uint8_t lane_shift; /* a row is shared among 2 to this power of threads */
-    int32_t index;
-    int32_t in_cols, out_cols;
-    uint8_t in[OP_INPUTS], out[OP_OUTPUTS]; /* places; 0: none */
-    uint8_t holds_integers : 1, next_is_independent : 1;
+/* The steps that a chain with products has code of their own for. */
+typedef enum {
+    PLAIN,
+    LABELS,
+    SHORT_LOSS,         /* with a pair of columns for each lane */
+    PRODUCT_RELU,       /* forwards, with a narrow result */
+    PRODUCT_RELU_SLOPE, /* backwards, with all narrow and no bias */
+    PRODUCT_LAST,       /* forwards, with no function and a wide result */
+    PRODUCT_ANY
+} step_form;
+
+/* An op, with all worked out that the host can: a lone warp needs about five cycles for each instruction. */
+typedef struct {
+    uint8_t kind, variant;
+    uint8_t present, narrow; /* a bit for each operand */
+    uint8_t shift;           /* 2 to this power of lanes share a row, or of tiles lie above each other in a product */
+    uint8_t transposed : 1, holds_integers : 1;
+    uint8_t skips_barrier; /* before it */
+    uint8_t form;          /* a step_form */
+    int32_t index, in_cols, out_cols;
+    int32_t groups;      /* of eight columns in a row, or a product's tiles */
+    uint32_t reciprocal; /* of `groups` */
+    /* The inputs, then the outputs. In a chain that is not on chip, `at` is the number of a move. */
+    slot_args operands[OP_INPUTS + OP_OUTPUTS];
     scalar_pair scalar;
 } chain_step;
 
-typedef struct ALIGNED {
+typedef struct {
     run_args run;
     sample_order order;
     int32_t rows, tile_rows;
     int32_t rows_per_sample; /* 0: no step loads a buffer */
-    int32_t early_steps, step_count, place_count;
-    int32_t move_ends[MOVE_SPILL + 1]; /* the places are in the order of their moves */
+    int32_t early_steps, step_count;
+    /* A warp takes the move that this names and every one a block's warps further on, up to the phase's end. */
+    uint8_t first_moves[MOVE_PHASES][MAX_CHAIN_THREADS / 32], move_ends[MOVE_PHASES];
     buffer_args buffers[MAX_CHAIN_BUFFERS];
     chain_step steps[MAX_CHAIN_OPS];
-    place places[MAX_CHAIN_PLACES + 1];
+    move moves[MAX_CHAIN_MOVES];
 } chain_args;
 
 /* An operand of a tiled product. */
@@ -86,6 +122,11 @@ typedef struct {
     int32_t rows, cols, inner, function;
     scalar_pair scalar;
     place bias, other, out, bare;
+    /* If the launch loads its own left operand: */
+    sample_order order;
+    buffer_args buffer;
+    scalar_pair scaling;
+    place loaded;
 } product_args;
 
 typedef struct {
@@ -117,27 +158,28 @@ typedef struct {
     int32_t optimizer;             /* -1: only pack */
 } update_target;
 
+/* a^T * b. Without a, that is the sums of b's columns. */
 typedef struct {
-    operand_args a, b; /* without b: the sums of a's columns */
-    int32_t rows, a_cols, b_cols, parts;
-    uint32_t a_is_narrow;
+    operand_args a, b;
+    int32_t rows, a_cols, b_cols;
+    uint16_t parts;
+    uint8_t b_is_wide; /* then tensor cores cannot read it */
+    int8_t optimizer;
     union {
-        struct {
-            char *products, *sums;
-        } stored;
-        struct {
-            update_target weights, bias; /* the bias's offset is -1 if there is none */
-        } fused;
+        char *stored;
+        int64_t offset; /* of the weights, if the update is fused */
     };
+    int64_t packed_offset;
 } gradient_job;
 
+/* An OP_OUTER with a bias makes two jobs. */
 typedef struct {
     run_args run;
     int32_t job_count;
-    int32_t block_ends[MAX_GRADIENT_JOBS];
+    int32_t block_ends[2 * MAX_GRADIENT_JOBS];
     update_spaces spaces;
-    gradient_job jobs[MAX_GRADIENT_JOBS];
     finish_args finish;
+    gradient_job jobs[2 * MAX_GRADIENT_JOBS];
 } gradients_args;
 
 typedef struct {
@@ -171,9 +213,10 @@ typedef struct {
     finish_args finish;
 } update_args;
 
-/* Square tiles of 16, 32 and 64. */
-typedef enum { TILE_SMALL, TILE_MEDIUM, TILE_LARGE } tile_size;
-static inline int tile_width(tile_size size) { return 16 << size; }
+/* 16 by 16, 32 by 32, 32 by 64 and 64 by 64. */
+typedef enum { TILE_SMALL, TILE_MEDIUM, TILE_WIDE, TILE_LARGE } tile_size;
+#define TILE_HEIGHT(size) (16 << ((size) + 1) / 2)
+#define TILE_WIDTH(size) ((size) >= TILE_WIDE ? 64 : 16 << (size))
 enum { COLUMN_SUM_WIDTH = 64 };
 
 typedef struct {
@@ -182,8 +225,9 @@ typedef struct {
 } kernel_choice;
 
 /* `narrow` is the type of products' operands, which implies that of the sums. */
-kernel_choice chain_kernel_for(wick_type narrow, bool has_products);
+kernel_choice chain_kernel_for(wick_type narrow, bool on_chip, bool has_products);
 kernel_choice product_kernel_for(wick_type narrow, tile_size size, bool transposed, int64_t inner);
+kernel_choice loading_product_kernel_for(wick_type narrow, int64_t inner);
 kernel_choice gradients_kernel_for(wick_type narrow, tile_size size, bool is_fused, int64_t inner);
 kernel_choice reshape_kernel_for(wick_type narrow);
 kernel_choice collect_kernel_for(wick_type narrow);

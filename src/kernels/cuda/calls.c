@@ -8,13 +8,17 @@ static char *address_of(const call_source *from, value_id x) {
 
 place memory_place(const call_source *from, value_id x) {
     const value *v = value_in(from, x);
-    bool in_memory = x && (v->stored || v->producer < 0);
-    return (place){.memory = in_memory ? address_of(from, x) : NULL,
-                   .memory_row_bytes = v->rows > 1 ? (int32_t)value_row_bytes(v) : 0,
-                   .slot = -1,
-                   .data_bytes = (int32_t)(v->cols * (int64_t)wick_type_size(v->type)),
-                   .is_narrow = wick_type_size(v->type) == 2,
-                   .is_watched = v->watched};
+    return (place){address_of(from, x), v->rows > 1 ? (int32_t)value_row_bytes(v) : 0, wick_type_size(v->type) == 2,
+                   v->watched};
+}
+
+buffer_args buffer_of(const call_source *from, const op *o) {
+    const binding *bound = &from->run->bindings[o->index];
+    int64_t cols = value_in(from, o->kind == OP_LOAD ? o->out[0] : o->in[0])->cols;
+    int64_t element = (int64_t)wick_type_size(bound->type), rows_per_sample = bound->sample_size / cols;
+    int64_t offsets = (int64_t)(uintptr_t)bound->data | bound->stride | (rows_per_sample > 1 ? cols * element : 0);
+    return (buffer_args){bound->data,          bound->stride,    (int32_t)rows_per_sample,
+                         (uint8_t)bound->type, (uint8_t)element, offsets % smaller(16, 8 * element) == 0};
 }
 
 scalar_pair scalars_of(const call_source *from, const op *o) {
@@ -28,15 +32,16 @@ static operand_args operand_of(const call_source *from, value_id x) {
 }
 
 static int64_t count_tiles(int64_t rows, int64_t cols, tile_size size) {
-    return divide_up(rows, tile_width(size)) * divide_up(cols, tile_width(size));
+    return divide_up(rows, TILE_HEIGHT(size)) * divide_up(cols, TILE_WIDTH(size));
 }
 
 /* The smallest tiles that the GPU can hold all at once, since a small product waits mostly for its loads. */
 static void describe_product(const call_source *from, kernel_call *call) {
-    const op *o = launch_op(from->plan, from->launch);
+    const op *first = launch_op(from->plan, from->launch), *o = first + from->launch->op_count - 1;
     const value *out = value_in(from, o->out[0]);
     int64_t inner = value_in(from, o->in[0])->cols;
     for (tile_size size = TILE_SMALL; size <= TILE_LARGE; size++) {
+        if (size == TILE_WIDE) continue;
         call->kernel = product_kernel_for(from->target->narrow, size, o->transposed, inner);
         call->blocks = count_tiles(out->rows, out->cols, size);
         if (call->blocks <= 2 * (int64_t)from->target->processors &&
@@ -54,6 +59,14 @@ static void describe_product(const call_source *from, kernel_call *call) {
                                         .other = memory_place(from, o->in[3]),
                                         .out = memory_place(from, o->out[0]),
                                         .bare = memory_place(from, o->out[1])};
+    if (first == o) return;
+    product_args *args = &call->args.product;
+    call->kernel = loading_product_kernel_for(from->target->narrow, inner);
+    call->blocks = count_tiles(out->rows, out->cols, TILE_SMALL);
+    args->order = from->run->order;
+    args->buffer = buffer_of(from, first);
+    args->scaling = scalars_of(from, first + 1 < o ? first + 1 : &(op){.scalar = {1, 0}});
+    if (value_in(from, o->in[0])->stored) args->loaded = memory_place(from, o->in[0]);
 }
 
 static void describe_reshape(const call_source *from, kernel_call *call) {
@@ -91,21 +104,33 @@ static void describe_finish(const call_source *from, finish_args *finish) {
     }
 }
 
-/* Where a fused gradient goes. */
-static update_target target_for(const call_source *from, value_id gradient) {
-    return gradient ? target_of(from, &from->plan->program.ops.items[value_in(from, gradient)->last_reader])
-                    : (update_target){.offset = -1};
-}
-
 static int64_t count_gradient_blocks(gradients_args *args, tile_size size) {
     int64_t blocks = 0;
     for (int i = 0; i < args->job_count; i++) {
         const gradient_job *job = &args->jobs[i];
-        blocks += job->parts * (job->b.data ? count_tiles(job->a_cols, job->b_cols, size)
-                                            : divide_up(job->a_cols, COLUMN_SUM_WIDTH));
+        blocks += job->parts * (job->b_is_wide ? divide_up(job->b_cols, COLUMN_SUM_WIDTH)
+                                               : count_tiles(job->a_cols, job->b_cols, size));
         args->block_ends[i] = (int32_t)blocks;
     }
     return blocks;
+}
+
+static void add_gradient_job(const call_source *from, gradients_args *args, value_id a, value_id b, value_id result) {
+    const value *right = value_in(from, b), *out = value_in(from, result);
+    gradient_job *job = &args->jobs[args->job_count++];
+    *job = (gradient_job){operand_of(from, a),
+                          operand_of(from, b),
+                          (int32_t)right->rows,
+                          (int32_t)out->rows,
+                          (int32_t)out->cols,
+                          (uint16_t)out->parts,
+                          right->type != from->target->narrow,
+                          .stored = address_of(from, result)};
+    if (!args->finish.is_wanted) return;
+    update_target fused = target_of(from, &from->plan->program.ops.items[out->last_reader]);
+    job->optimizer = (int8_t)fused.optimizer;
+    job->offset = fused.offset;
+    job->packed_offset = fused.packed_offset;
 }
 
 static void describe_gradients(const call_source *from, kernel_call *call) {
@@ -115,27 +140,15 @@ static void describe_gradients(const call_source *from, kernel_call *call) {
     args->spaces = spaces_of(from);
     args->job_count = 0;
     FOR_OPS (o, from->plan, from->launch) {
-        if (o->kind != OP_OUTER && o->kind != OP_COLUMN_SUMS) continue;
-        const value *a = value_in(from, o->in[0]);
-        gradient_job *job = &args->jobs[args->job_count++];
-        *job = (gradient_job){operand_of(from, o->in[0]),
-                              operand_of(from, o->in[1]),
-                              (int32_t)a->rows,
-                              (int32_t)a->cols,
-                              (int32_t)value_in(from, o->in[1])->cols,
-                              (int32_t)value_in(from, o->out[0])->parts,
-                              .a_is_narrow = wick_type_size(a->type) == 2};
-        if (args->finish.is_wanted) {
-            job->fused.weights = target_for(from, o->out[0]);
-            job->fused.bias = target_for(from, o->out[1]);
-        } else {
-            job->stored.products = address_of(from, o->out[0]);
-            job->stored.sums = address_of(from, o->out[o->kind == OP_OUTER]);
-        }
-        inner = larger(inner, divide_up(job->rows, job->parts));
+        if (o->kind == OP_OUTER) add_gradient_job(from, args, o->in[0], o->in[1], o->out[0]);
+        if (o->kind == OP_COLUMN_SUMS || (o->kind == OP_OUTER && o->out[1]))
+            add_gradient_job(from, args, 0, o->in[0], o->out[o->kind == OP_OUTER]);
     }
-    tile_size size =
-        count_gradient_blocks(args, TILE_MEDIUM) <= 3 * (int64_t)from->target->processors ? TILE_MEDIUM : TILE_LARGE;
+    for (int i = 0; i < args->job_count; i++) inner = larger(inner, divide_up(args->jobs[i].rows, args->jobs[i].parts));
+    int64_t processors = from->target->processors;
+    tile_size size = count_gradient_blocks(args, TILE_MEDIUM) <= processors     ? TILE_MEDIUM
+                     : count_gradient_blocks(args, TILE_WIDE) <= 2 * processors ? TILE_WIDE
+                                                                                : TILE_LARGE;
     call->blocks = count_gradient_blocks(args, size) + args->finish.is_wanted;
     call->kernel = gradients_kernel_for(from->target->narrow, size, args->finish.is_wanted, inner);
 }

@@ -34,6 +34,7 @@ typedef struct {
 void describe_call(const call_source *from, kernel_call *call);
 void describe_chain(const call_source *from, kernel_call *call);
 
-/* A value's place in memory, if it has one. */
 place memory_place(const call_source *from, value_id x);
+/* Of an OP_LOAD or OP_STORE. */
+buffer_args buffer_of(const call_source *from, const op *o);
 scalar_pair scalars_of(const call_source *from, const op *o);

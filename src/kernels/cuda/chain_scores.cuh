@@ -1,132 +1,162 @@
-// Chain steps that look at a whole row: softmax, argmax and the losses. Up to 32 lanes share a row, in pairs of
-// columns.
+// Chain steps that look at a whole row: softmax, argmax and the losses. 8 to 32 lanes share a row, in pairs of columns.
 #pragma once
 
 #include "kernels/cuda/chain_tile.cuh"
 #include "kernels/formulas/losses.h"
 
-template <class T> struct RowLanes {
+static __device__ __noinline__ void report_label(const run_args &run, int node, int32_t label) {
+    raise_to(&run.state->bad_label, label_report(node, label));
+    raise_alarm(run, ALARM_BAD_LABEL);
+}
+
+// Kahan's summation. In a long row, a lane would otherwise round thousands of like terms the same way.
+template <class E> struct CarefulSum {
+    E total = 0, lost = 0;
+    DEVICE void add(E term) {
+        E before = total;
+        term -= lost;
+        total += term;
+        lost = total - before - term;
+    }
+};
+
+// In a SHORT row each lane has one pair, which it reads once.
+template <class T, bool SHORT, class Tile> struct RowLanes {
     using E = Real<T>;
     using Pair = Reals<T, 2>;
     const Tile &tile;
     const chain_step &step;
     int row; // lanes beyond the tile's last row repeat it, since a whole warp takes part in a shuffle
     bool exists;
+    Pair pairs[2] = {SHORT ? pair(0, first_col()) : Pair{},
+                     SHORT &&step.kind != OP_CROSS_ENTROPY ? pair(1, first_col()) : Pair{}};
 
-    DEVICE int lane() const { return threadIdx.x & ((1 << step.lane_shift) - 1); }
-    DEVICE bool leads() const { return exists && lane() == 0; }
-    DEVICE E sum(E value) const { return sum_across_lanes(value, step.lane_shift); }
+    DEVICE int first_col() const { return (threadIdx.x & ((1 << step.shift) - 1)) * 2; }
+    DEVICE bool leads() const { return exists && first_col() == 0; }
+    DEVICE Pair pair(int input, int col) const { return tile.in(step, input).template read<2>(row, col); }
 
-    // Calls visit(col, a's value, b's value) for this lane's columns.
-    template <class Visit> DEVICE void scan(const place &a, const place *b, Visit visit) const {
-        for (int col = lane() * 2; col < step.in_cols; col += 2 << step.lane_shift) {
-            Pair first = read<T, 2>(a, row, col), second = b ? read<T, 2>(*b, row, col) : first;
-            visit(col, first[0], second[0]);
-            if (col + 1 < step.in_cols) visit(col + 1, first[1], second[1]);
+    template <int OTHER, class Visit> DEVICE void for_pairs(int end, Visit visit) const {
+        if constexpr (SHORT) {
+            visit(first_col(), pairs[0], pairs[OTHER]);
+        } else {
+#pragma unroll 1
+            for (int col = first_col(); col < end; col += 2 << step.shift) visit(col, pair(0, col), pair(OTHER, col));
         }
     }
 
-    // Writes make(col, a's value, b's value) to the step's first output.
-    template <class Make> DEVICE void produce(const place &a, const place *b, Make make) const {
-        if (!exists || !step.out[0]) return;
-        place to = tile.out(step, 0);
-        for (int col = lane() * 2; col < round_to(step.in_cols, 16); col += 2 << step.lane_shift) {
-            Pair result = {};
-            if (col < step.in_cols) {
-                Pair first = read<T, 2>(a, row, col), second = b ? read<T, 2>(*b, row, col) : first;
-                result = {{make(col, first[0], second[0]), make(col + 1, first[1], second[1])}};
-            }
-            write<T, 2>(tile.run(), to, row, col, step.in_cols, result);
-        }
+    // Calls visit(col, is it in the row, in0's value, the value of input OTHER) for this lane's columns.
+    template <int OTHER, class Visit> DEVICE void scan(Visit visit) const {
+        for_pairs<OTHER>(step.in_cols, [&](int col, Pair a, Pair b) {
+            UNROLLED_FOR (int i = 0; i < 2; i++) visit(col + i, col + i < step.in_cols, a[i], b[i]);
+        });
     }
 
-    // Writes an output that has one column.
+    template <int OTHER, class Term> DEVICE E sum(Term term) const {
+        CarefulSum<E> own;
+        scan<OTHER>([&](int, bool counts, E a, E b) { own.add(counts ? term(a, b) : 0); });
+        return sum_across_lanes(own.total, step.shift);
+    }
+
+    // Writes make(col, in0's value, the value of input OTHER) to the step's first output.
+    template <int OTHER, class Make> DEVICE void produce(Make make) const {
+        if (!exists || !tile.has_out(step, 0)) return;
+        for_pairs<OTHER>(round_to(step.in_cols, Tile::PADDING), [&](int col, Pair a, Pair b) {
+            Pair result = {{make(col, a[0], b[0]), make(col + 1, a[1], b[1])}};
+            clear_from(result, step.in_cols - col);
+            tile.out(step, 0).template write<2>(row, col, result);
+        });
+    }
+
+    // Writes an output that has one column, in full precision.
     DEVICE void put(int output, E value) const {
-        if (!exists || !step.out[output]) return;
-        place to = tile.out(step, output);
-        for (int col = lane() * 2; col < 16; col += 2 << step.lane_shift)
-            write<T, 2>(tile.run(), to, row, col, 1, Pair{{value, 0}});
+        TileValue<T> to = tile.out(step, output);
+        if (leads() && tile.has_out(step, output)) *reinterpret_cast<E *>(to.at + row * to.row_bytes) = value;
     }
 
-    DEVICE E peak(const place &in) const {
+    DEVICE E peak() const {
         E largest = -INFINITY;
-        scan(in, nullptr, [&](int, E x, E) { largest = fmax(largest, x); });
-        return across_lanes(largest, step.lane_shift, [](E a, E b) { return fmax(a, b); });
+        scan<0>([&](int, bool counts, E x, E) { largest = counts ? fmax(largest, x) : largest; });
+        return across_lanes(largest, step.shift, [](E a, E b) { return fmax(a, b); });
     }
 
     // The sum of the softmax's terms, and the first column that holds the peak.
-    DEVICE E total(const place &in, E peak, int &best) const {
-        E terms = 0;
+    DEVICE E total(E peak, int &best) const {
+        CarefulSum<E> own;
         best = step.in_cols - 1;
-        scan(in, nullptr, [&](int col, E x, E) {
-            terms += softmax_term(x, peak);
-            if (x == peak) best = min(best, col);
+        scan<0>([&](int col, bool counts, E x, E) {
+            own.add(counts ? softmax_term(x, peak) : 0);
+            best = counts && x == peak ? min(best, col) : best;
         });
-        for (int apart = 1 << step.lane_shift >> 1; apart; apart >>= 1) {
+        E terms = own.total;
+        for_lane_distances(step.shift, [&](int apart) {
             terms += __shfl_xor_sync(~0u, terms, apart);
             best = min(best, __shfl_xor_sync(~0u, best, apart));
-        }
+        });
         return terms;
+    }
+
+    // Last of all, so that the arithmetic before it has no branch.
+    DEVICE void report(E loss, bool has_bad_label = false, int32_t label = 0) const {
+        if (isfinite(loss) || !tile.has_out(step, 1) || !leads()) return;
+        if (has_bad_label)
+            report_label(tile.args.run, step.index, label);
+        else
+            raise_alarm(tile.args.run, ALARM_NOT_FINITE);
     }
 
     // Records the row's loss, and returns the factor of its gradient.
     DEVICE E settle_loss(E loss) const {
         put(1, loss);
-        if (step.out[1] && leads() && !isfinite(loss)) raise_alarm(tile.run(), ALARM_NOT_FINITE);
+
         E scale = scalar_of<E>(step.scalar, 0);
-        return gradient_scale(loss, step.in[2] ? scale * read<T, 1>(tile.in(step, 2), row, 0)[0] : scale);
+        return gradient_scale(loss, tile.has_in(step, 2) ? scale * pair(2, 0)[0] : scale);
     }
 
-    DEVICE void cross_entropy(const place &in, E peak, E total, int best) const {
-        int32_t label = read_integer(tile.in(step, 1), row);
-        bool valid = label >= 0 && label < step.in_cols;
-        if (!valid && step.out[1] && leads()) {
-            raise_to(&tile.run().state->bad_label, label_report(step.index, label));
-            raise_alarm(tile.run(), ALARM_BAD_LABEL);
-        }
-        E loss = valid ? cross_entropy_value(read<T, 1>(in, row, label)[0], peak, total) : E(NAN);
-        E scale = settle_loss(loss), share = 1 / total;
-        produce(in, nullptr, [&](int col, E x, E) {
-            return scale * cross_entropy_slope(softmax_term(x, peak) * share, col == label);
-        });
+    DEVICE void cross_entropy_row() const {
+        int32_t label = tile.in(step, 1).integer(row), best;
+        bool valid = uint32_t(label) < uint32_t(step.in_cols);
+        E scored = tile.in(step, 0).template read<1>(row, valid ? label : 0)[0], largest = peak(),
+          terms = total(largest, best);
+        E loss = cross_entropy_value(scored, largest, terms) + (valid ? 0 : E(NAN)), scale = settle_loss(loss),
+          share = 1 / terms;
         put(2, best == label && !isnan(loss));
+        produce<0>([&](int col, E x, E) {
+            return scale * cross_entropy_slope(softmax_term(x, largest) * share, col == label);
+        });
+        report(loss, !valid, label);
     }
 
-    DEVICE void point_loss_row(const place &in) const {
-        place target = tile.in(step, step.in[1] ? 1 : 0);
+    // Without a target, the step names its prediction twice.
+    DEVICE void point_loss_row() const {
         auto kind = point_loss(step.variant);
-        E terms = 0, share = E(1) / step.in_cols;
-        scan(in, &target, [&](int, E x, E y) { terms += point_loss_value(kind, x, y); });
-        E scale = settle_loss(sum(terms) * share) * share;
-        produce(in, &target, [&](int, E x, E y) { return scale * point_loss_slope(kind, x, y); });
+        E share = E(1) / step.in_cols, loss = share * sum<1>([&](E x, E y) { return point_loss_value(kind, x, y); });
+        E scale = settle_loss(loss) * share;
+        produce<1>([&](int, E x, E y) { return scale * point_loss_slope(kind, x, y); });
+        report(loss);
     }
 
-    DEVICE void softmax_slope_row(const place &gradient) const {
-        place probabilities = tile.in(step, 1);
-        E dot = 0;
-        scan(gradient, &probabilities, [&](int, E g, E p) { dot += g * p; });
-        dot = sum(dot);
-        produce(gradient, &probabilities, [&](int, E g, E p) { return softmax_slope(g, p, dot); });
+    DEVICE void softmax_slope_row() const {
+        E dot = sum<1>([](E gradient, E probability) { return gradient * probability; });
+        produce<1>([&](int, E gradient, E probability) { return softmax_slope(gradient, probability, dot); });
     }
 
     DEVICE void run() const {
-        place in = tile.in(step, 0);
-        if (step.kind == OP_POINT_LOSS) return point_loss_row(in);
-        if (step.kind == OP_SOFTMAX_SLOPE) return softmax_slope_row(in);
+        if (step.kind == OP_CROSS_ENTROPY) return cross_entropy_row();
+        if (SHORT || step.kind == OP_POINT_LOSS) return point_loss_row();
+        if (step.kind == OP_SOFTMAX_SLOPE) return softmax_slope_row();
         int best;
-        E largest = peak(in), terms = total(in, largest, best);
-        if (step.kind == OP_CROSS_ENTROPY)
-            cross_entropy(in, largest, terms, best);
-        else if (step.kind == OP_SOFTMAX)
-            produce(in, nullptr, [&](int, E x, E) { return softmax_term(x, largest) / terms; });
+        E largest = peak(), terms = total(largest, best);
+        if (step.kind == OP_SOFTMAX)
+            produce<0>([&](int, E x, E) { return softmax_term(x, largest) / terms; });
         else if (leads())
-            write_integer(tile.out(step, 0), row, best);
+            tile.out(step, 0).integer(row) = best;
     }
 };
 
-template <class T> DEVICE void score_step(const Tile &tile, const chain_step &step) {
-    for (int first = warp_index() * 32 >> step.lane_shift; first < tile.rows; first += blockDim.x >> step.lane_shift) {
-        int row = first + (lane_index() >> step.lane_shift);
-        RowLanes<T>{tile, step, min(row, tile.rows - 1), row < tile.rows}.run();
+template <class T, bool SHORT, class Tile> DEVICE void score_step(const Tile &tile, const chain_step &step) {
+#pragma unroll 1
+    for (int first = tile.warp * 32 >> step.shift; first < tile.rows; first += blockDim.x >> step.shift) {
+        int row = first + (lane_index() >> step.shift);
+        RowLanes<T, SHORT, Tile>{tile, step, min(row, tile.rows - 1), row < tile.rows}.run();
     }
 }

@@ -1,84 +1,42 @@
 // Chain steps that read and write callers' buffers.
 #pragma once
 
+#include "kernels/cuda/buffers.cuh"
 #include "kernels/cuda/chain_tile.cuh"
-#include "kernels/formulas/convert.h"
 #include "kernels/formulas/losses.h"
 
-template <class E> __device__ __noinline__ E read_element(const char *row, int type, int col) {
-    switch (type) {
-    case WICK_FLOAT32: return E(reinterpret_cast<const float *>(row)[col]);
-    case WICK_FLOAT64: return E(reinterpret_cast<const double *>(row)[col]);
-    case WICK_FLOAT16: return E(__half2float(reinterpret_cast<const __half *>(row)[col]));
-    case WICK_BFLOAT16: return E(__bfloat162float(reinterpret_cast<const bf16 *>(row)[col]));
-#define READ_INTEGER(name, Integer, least, most) \
-    case name: return E(reinterpret_cast<const Integer *>(row)[col]);
-        INTEGER_TYPES(READ_INTEGER)
-#undef READ_INTEGER
-    }
-    return 0;
+template <class Tile> DEVICE const char *source_row(const Tile &tile, const chain_step &step, int row) {
+    return buffer_row(tile.args.buffers[step.index], tile.samples[row], tile.first_row + row, step.out_cols);
 }
 
-static __device__ __noinline__ void write_element(char *row, int type, int col, double value) {
-    switch (type) {
-    case WICK_FLOAT32: reinterpret_cast<float *>(row)[col] = float(value); break;
-    case WICK_FLOAT64: reinterpret_cast<double *>(row)[col] = value; break;
-    case WICK_FLOAT16: reinterpret_cast<__half *>(row)[col] = __float2half(float(value)); break;
-    case WICK_BFLOAT16: reinterpret_cast<bf16 *>(row)[col] = __float2bfloat16(float(value)); break;
-#define WRITE_INTEGER(name, Integer, least, most) \
-    case name: reinterpret_cast<Integer *>(row)[col] = TO_INTEGER(Integer, least, most, value); break;
-        INTEGER_TYPES(WRITE_INTEGER)
-#undef WRITE_INTEGER
-    }
+template <class Tile> DEVICE void load_labels(const Tile &tile, const chain_step &step) {
+    int row = tile.own_row(), type = tile.args.buffers[step.index].type;
+    if (row >= tile.rows) return;
+    const char *label = source_row(tile, step, row);
+    tile.out(step, 0).integer(row) = type == WICK_INT32 ? *reinterpret_cast<const int32_t *>(label)
+                                                        : label_from(read_element<double>(label, type, 0));
 }
 
-template <class E, class From> DEVICE Vector<E, 8> read_typed(const char *row, int col, int count, bool is_aligned) {
-    const From *from = reinterpret_cast<const From *>(row) + col;
-    if (is_aligned && count >= 8) return convert<E>(load<From, 8>(from));
-    Vector<E, 8> values = {};
-    UNROLLED for (int i = 0; i < 8; i++) if (i < count) values[i] = E(from[i]);
-    return values;
+template <class T, class Tile> DEVICE void load_step(const Tile &tile, const chain_step &step) {
+    if (step.holds_integers) return load_labels(tile, step);
+    tile.produce(step, [&](int row, int col) {
+        return read_group<Real<T>>(tile.args.buffers[step.index], source_row(tile, step, row), col,
+                                   step.out_cols - col);
+    });
 }
 
-// The usual types have their loads in flight together.
-template <class E> DEVICE Vector<E, 8> read_group(const buffer_args &buffer, const char *row, int col, int count) {
-    if (buffer.type == WICK_FLOAT32) return read_typed<E, float>(row, col, count, buffer.is_aligned);
-    if (buffer.type == WICK_UINT8) return read_typed<E, uint8_t>(row, col, count, buffer.is_aligned);
-    if (buffer.type == WICK_BFLOAT16) return convert<E>(read_typed<float, bf16>(row, col, count, buffer.is_aligned));
-    Vector<E, 8> values = {};
-    UNROLLED for (int i = 0; i < 8; i++) if (i < count) values[i] = read_element<E>(row, buffer.type, col + i);
-    return values;
-}
-
-// `index` is the row's among all of the value's.
-DEVICE char *buffer_row(const buffer_args &buffer, uint32_t sample, int index, int cols) {
-    int within = buffer.rows_per_sample == 1 ? 0 : index % buffer.rows_per_sample;
-    return buffer.data + sample * buffer.stride + int64_t(within) * cols * buffer.element_bytes;
-}
-
-template <class T> DEVICE void load_step(const Tile &tile, const chain_step &step) {
-    const buffer_args buffer = tile.state.args.buffers[step.index];
-    auto source = [&](int row) {
-        return buffer_row(buffer, tile.state.samples[row], tile.first_row + row, step.out_cols);
-    };
-    if (!step.holds_integers)
-        return tile.produce<T>(
-            step, [&](int row, int col) { return read_group<Real<T>>(buffer, source(row), col, step.out_cols - col); });
-    for (int row = blockDim.x - 1 - threadIdx.x; row < tile.rows; row += blockDim.x)
-        write_integer(tile.out(step, 0), row, label_from(read_element<double>(source(row), buffer.type, 0)));
-}
-
-template <class T> DEVICE void store_step(const Tile &tile, const chain_step &step) {
-    const buffer_args buffer = tile.state.args.buffers[step.index];
-    place from = tile.in(step, 0);
-    tile.for_groups(step, step.in_cols, false, [&](int row, int col) {
+template <class T, class Tile> DEVICE void store_step(const Tile &tile, const chain_step &step) {
+    const buffer_args &buffer = tile.args.buffers[step.index];
+    auto from = tile.in(step, 0);
+    tile.for_groups(step, [&](int row, int col) {
         int index = tile.first_row + row, count = step.in_cols - col;
-        char *to = buffer_row(buffer, index / buffer.rows_per_sample, index, step.in_cols);
-        if (step.holds_integers) return write_element(to, buffer.type, 0, read_integer(from, row));
-        Reals<T, 8> values = read<T, 8>(from, row, col);
+        char *to = buffer_row(buffer, buffer.rows_per_sample == 1 ? index : index / buffer.rows_per_sample, index,
+                              step.in_cols);
+        if (step.holds_integers) return write_element(to, buffer.type, 0, from.integer(row));
+        Reals<T, 8> values = from.template read<8>(row, col);
         if (buffer.type == WICK_FLOAT32 && buffer.is_aligned && count >= 8)
             return store(to + col * sizeof(float), convert<float>(values));
-        UNROLLED for (int i = 0; i < 8; i++) {
+        UNROLLED_FOR (int i = 0; i < 8; i++) {
             if (i < count && buffer.type == WICK_FLOAT32)
                 reinterpret_cast<float *>(to)[col + i] = float(values[i]);
             else if (i < count)

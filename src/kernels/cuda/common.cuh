@@ -35,6 +35,11 @@ DEVICE void stamp(const run_args &run, int point) {
 #endif
 }
 
+DEVICE void begin_kernel(const run_args &run) {
+    if (run.releases_at_once) release_next_grid();
+    stamp(run, 0);
+}
+
 // A kernel may start while the one before it runs. It releases its own successor only after this wait, so before the
 // wait everything but its predecessor's results is safe to read. Nothing may be written, and every block must wait.
 DEVICE void wait_for_previous(const run_args &run) {
@@ -48,13 +53,14 @@ DEVICE run_clock clock_of(const run_args &run) {
     run_clock clock = run.clock;
     if (!run.replayed) return clock;
     const run_clock &base = run.state->replay_clock;
-    return {base.seed, base.run + clock.run, base.step + clock.step, base.draws + clock.draws,
-            base.cursor + clock.cursor};
+    return {base.seed,  base.run + clock.run,          base.step + clock.step, base.draws + clock.draws,
+            base.epoch, base.position + clock.position};
 }
 
 DEVICE void raise_to(uint64_t *word, uint64_t value) { atomicMax(reinterpret_cast<unsigned long long *>(word), value); }
 
-DEVICE void raise_alarm(const run_args &run, alarm_level level) {
+// Out of line, since it is rare and kernels are bound by fetching their instructions.
+static __device__ __noinline__ void raise_alarm(const run_args &run, alarm_level level) {
     raise_to(&run.state->alarm, alarm_tag(clock_of(run).run, level));
 }
 
@@ -69,10 +75,16 @@ template <class E, int N> struct alignas(sizeof(E) * N < 16 ? sizeof(E) * N : 16
 template <class To, class From, int N> DEVICE Vector<To, N> convert(const Vector<From, N> &from) {
     Vector<To, N> to;
     if constexpr (std::is_same_v<To, bf16> && std::is_same_v<From, float> && N % 2 == 0) {
-        UNROLLED for (int i = 0; i < N; i += 2) * reinterpret_cast<__nv_bfloat162 *>(&to[i]) =
-            __floats2bfloat162_rn(from[i], from[i + 1]);
+        UNROLLED_FOR (int i = 0; i < N; i += 2)
+            *reinterpret_cast<__nv_bfloat162 *>(&to[i]) = __floats2bfloat162_rn(from[i], from[i + 1]);
+    } else if constexpr (std::is_same_v<To, float> && std::is_same_v<From, bf16> && N % 2 == 0) {
+        UNROLLED_FOR (int i = 0; i < N; i += 2) {
+            uint32_t pair = *reinterpret_cast<const uint32_t *>(&from[i]);
+            to[i] = __uint_as_float(pair << 16);
+            to[i + 1] = __uint_as_float(pair & 0xffff0000);
+        }
     } else {
-        UNROLLED for (int i = 0; i < N; i++) to[i] = static_cast<To>(from[i]);
+        UNROLLED_FOR (int i = 0; i < N; i++) to[i] = static_cast<To>(from[i]);
     }
     return to;
 }
@@ -85,8 +97,8 @@ using Word =
 
 template <class V> DEVICE void copy_words(void *to, const void *from) {
     using W = Word<sizeof(V)>;
-    UNROLLED for (int i = 0; i < int(sizeof(V) / sizeof(W)); i++) static_cast<W *>(to)[i] =
-        static_cast<const W *>(from)[i];
+    UNROLLED_FOR (int i = 0; i < int(sizeof(V) / sizeof(W)); i++)
+        static_cast<W *>(to)[i] = static_cast<const W *>(from)[i];
 }
 
 template <class E, int N> DEVICE Vector<E, N> load(const void *from) {
@@ -99,9 +111,19 @@ template <class E, int N> DEVICE void store(void *to, const Vector<E, N> &values
     copy_words<Vector<E, N>>(to, &values);
 }
 
+// Reads a struct among the arguments all at once, not field by field as each is needed.
+template <class S> DEVICE S in_registers(const S &from) {
+    uint2 words[sizeof(S) / sizeof(uint2)];
+    UNROLLED_FOR (int i = 0; i < int(sizeof(S) / sizeof(uint2)); i++)
+        words[i] = reinterpret_cast<const uint2 *>(&from)[i];
+    S copy;
+    memcpy(&copy, words, sizeof copy);
+    return copy;
+}
+
 template <class E, int N> DEVICE bool all_below(const Vector<E, N> &values, E limit) {
     bool below = true;
-    UNROLLED for (int i = 0; i < N; i++) below &= fabs(values[i]) < limit;
+    UNROLLED_FOR (int i = 0; i < N; i++) below &= fabs(values[i]) < limit;
     return below;
 }
 
@@ -109,14 +131,23 @@ template <class E, int N> DEVICE bool all_finite(const Vector<E, N> &values) { r
 
 // Zeroes the values that lie beyond a row's end.
 template <class E, int N> DEVICE void clear_from(Vector<E, N> &values, int count) {
-    UNROLLED for (int i = 0; i < N; i++) values[i] = i < count ? values[i] : E(0);
+    UNROLLED_FOR (int i = 0; i < N; i++) values[i] = i < count ? values[i] : E(0);
 }
 
-// Combines a value over aligned groups of 2^shift lanes. All 32 lanes must call it.
+// Calls visit(distance) for the shuffles within aligned groups of 2^shift lanes, where shift is 3 to 5.
+template <class Visit> DEVICE void for_lane_distances(int shift, Visit visit) {
+    UNROLLED_FOR (int apart = 1; apart < 32; apart *= 2)
+        if (apart < 8 || apart >> shift == 0) visit(apart);
+}
+
+// Combines a value over such a group. All 32 lanes must call it.
 template <class E, class Combine> DEVICE E across_lanes(E value, int shift, Combine combine) {
-    for (int step = 1 << shift >> 1; step; step >>= 1) value = combine(value, __shfl_xor_sync(~0u, value, step));
+    for_lane_distances(shift, [&](int apart) { value = combine(value, __shfl_xor_sync(~0u, value, apart)); });
     return value;
 }
+
+// Divides a number below 2^15, given reciprocal_of(divisor).
+DEVICE int divide(int number, uint32_t reciprocal) { return int(__umulhi(2 * number, reciprocal)); }
 
 template <class E> DEVICE E sum_across_lanes(E value, int shift) {
     return across_lanes(value, shift, [](E a, E b) { return a + b; });

@@ -12,105 +12,105 @@ struct RowShare {
     }
 };
 
+// A bias gradient is the product with a column of ones.
+template <class T>
+static __device__ const Vector<uint64_t, 2> one = {{std::is_same_v<T, double>  ? 0x3ff0000000000000u
+                                                    : std::is_same_v<T, float> ? 0x3f800000u
+                                                                               : 0x3f80u}};
+
 template <class T, tile_size SIZE> struct GradientTile {
     using Block = BlockProduct<T, SIZE, true, true>;
-    using E = Real<T>;
-    static constexpr int WIDTH = Block::WIDTH, QUADS = WIDTH * WIDTH / 4 / BLOCK_THREADS,
-                         BIAS_LANES = BLOCK_THREADS / WIDTH;
+    static constexpr int HEIGHT = Block::HEIGHT, WIDTH = Block::WIDTH, QUADS = HEIGHT * WIDTH / 4 / BLOCK_THREADS,
+                         QUAD_ROWS = HEIGHT / QUADS;
 
-    const gradient_job &job;
-    int part, first_row, first_col;
+    int first_row, first_col, part;
     Block block;
-    Vector<E, 4> gradients[QUADS];
-    Vector<E, 1> bias = {};
+    int owned_rows;      // from this thread's first on
+    int64_t first_index; // of its first quad of values
+    int stride;
 
-    DEVICE GradientTile(const gradient_job &job, int index) : job(job) {
-        int across = (job.b_cols + WIDTH - 1) / WIDTH, down = (job.a_cols + WIDTH - 1) / WIDTH;
-        first_col = index % across * WIDTH;
-        first_row = index / across % down * WIDTH;
-        part = index / across / down;
+    static DEVICE int across(const gradient_job &job) { return (job.b_cols + WIDTH - 1) / WIDTH; }
+    static DEVICE int down(const gradient_job &job) { return (job.a_cols + HEIGHT - 1) / HEIGHT; }
+    static DEVICE int row() { return threadIdx.x / (WIDTH / 4); }
+    static DEVICE int col() { return threadIdx.x % (WIDTH / 4) * 4; }
+
+    DEVICE Block block_for(const gradient_job &job) const {
         RowShare rows(job, part);
-        block = {tile_operand<T, true>(job.a, first_row, job.a_cols, rows.first),
-                 tile_operand<T, true>(job.b, first_col, job.b_cols, rows.first), rows.count};
+        operand_args a = job.a.data ? job.a : operand_args{reinterpret_cast<const char *>(&one<T>), 0, true};
+        return {{a, first_row, job.a_cols, rows.count, rows.first},
+                {job.b, first_col, job.b_cols, rows.count, rows.first},
+                rows.count};
     }
 
-    DEVICE int row(int quad) const { return first_row + (threadIdx.x + quad * BLOCK_THREADS) / (WIDTH / 4); }
-    DEVICE int col() const { return first_col + threadIdx.x % (WIDTH / 4) * 4; }
-    DEVICE bool owns(int quad) const { return row(quad) < job.a_cols && col() < job.b_cols; }
-    DEVICE int64_t index(int quad) const {
-        return (int64_t(part) * job.a_cols + row(quad)) * round_to(job.b_cols, ROW_ALIGNMENT) + col();
+    DEVICE GradientTile(const gradient_job &job, int index)
+        : first_row(index / across(job) % down(job) * HEIGHT), first_col(index % across(job) * WIDTH),
+          part(index / across(job) / down(job)), block(block_for(job)) {
+        stride = round_to(job.b_cols, ROW_ALIGNMENT);
+        owned_rows = first_col + col() < job.b_cols ? job.a_cols - first_row - row() : 0;
+        first_index = (int64_t(part) * job.a_cols + first_row + row()) * stride + first_col + col();
     }
-    DEVICE int bias_index() const { return first_row + threadIdx.x / BIAS_LANES; }
-    DEVICE bool owns_bias() const { return !first_col && threadIdx.x % BIAS_LANES == 0 && bias_index() < job.a_cols; }
 
-    // Returns whether this thread's results are finite.
-    DEVICE bool compute() {
-        block.run([&](auto a, int length) {
-            if (first_col) return;
-#pragma unroll 8
-            for (int k = threadIdx.x % BIAS_LANES; k < length; k += BIAS_LANES)
-                bias[0] += E(a.element(threadIdx.x / BIAS_LANES, k));
-        });
-        if (!first_col) bias[0] = sum_across_lanes(bias[0], 4 - SIZE);
-        bool finite = all_finite(bias);
-        UNROLLED for (int quad = 0; quad < QUADS; quad++) {
-            gradients[quad] = Block::template sums<4>(row(quad) - first_row, col() - first_col);
-            finite &= all_finite(gradients[quad]);
-        }
-        return finite;
+    // Calls visit(quad, its index in the result) for the groups of four values that this thread owns.
+    template <class Visit> DEVICE void for_quads(Visit visit) const {
+        UNROLLED_FOR (int quad = 0; quad < QUADS; quad++)
+            if (quad * QUAD_ROWS < owned_rows) visit(quad, first_index + quad * QUAD_ROWS * stride);
     }
+
+    DEVICE Reals<T, 4> gradient(int quad) const { return block.template sums<4>(row() + quad * QUAD_ROWS, col()); }
 };
 
 template <class T> DEVICE void sum_columns(const run_args &run, const gradient_job &job, int index) {
     using E = Real<T>;
-    int across = (job.a_cols + COLUMN_SUM_WIDTH - 1) / COLUMN_SUM_WIDTH, part = index / across,
+    int across = (job.b_cols + COLUMN_SUM_WIDTH - 1) / COLUMN_SUM_WIDTH, part = index / across,
         first_col = index % across * COLUMN_SUM_WIDTH;
-    int shift = job.a_cols <= 8    ? 0
-                : job.a_cols <= 16 ? 1
-                : job.a_cols <= 32 ? 2
+    int shift = job.b_cols <= 8    ? 0
+                : job.b_cols <= 16 ? 1
+                : job.b_cols <= 32 ? 2
                                    : 3,
         group = threadIdx.x & ((1 << shift) - 1);
-    int64_t row_bytes = int64_t(job.a.stride) * (job.a_is_narrow ? sizeof(T) : sizeof(E));
+    int64_t row_bytes = int64_t(job.b.stride) * sizeof(E);
     RowShare rows(job, part);
     Vector<E, 8> sums = {};
     wait_for_previous(run);
-    if (first_col + group * 8 < job.a_cols) {
+    if (first_col + group * 8 < job.b_cols) {
 #pragma unroll 4
         for (int row = threadIdx.x >> shift; row < rows.count; row += BLOCK_THREADS >> shift) {
-            auto values =
-                read_row<T, 8>(job.a.data + (rows.first + row) * row_bytes, job.a_is_narrow, first_col + group * 8);
-            UNROLLED for (int i = 0; i < 8; i++) sums[i] += values[i];
+            auto values = read_row<T, 8>(job.b.data + (rows.first + row) * row_bytes, false, first_col + group * 8);
+            UNROLLED_FOR (int i = 0; i < 8; i++) sums[i] += values[i];
         }
     }
     for (int step = 16; step >> shift; step >>= 1)
-        UNROLLED for (int i = 0; i < 8; i++) sums[i] += __shfl_xor_sync(~0u, sums[i], step);
+        UNROLLED_FOR (int i = 0; i < 8; i++) sums[i] += __shfl_xor_sync(~0u, sums[i], step);
     E *partial = reinterpret_cast<E *>(shared_memory);
     if (lane_index() == group) store(partial + warp_index() * COLUMN_SUM_WIDTH + group * 8, sums);
     __syncthreads();
-    if (threadIdx.x >= min(COLUMN_SUM_WIDTH, job.a_cols - first_col)) return;
+    if (threadIdx.x >= min(COLUMN_SUM_WIDTH, job.b_cols - first_col)) return;
     E total = 0;
     for (int warp = 0; warp < BLOCK_THREADS / 32; warp++) total += partial[warp * COLUMN_SUM_WIDTH + threadIdx.x];
-    reinterpret_cast<E *>(job.stored.sums)[part * round_to(job.a_cols, ROW_ALIGNMENT) + first_col + threadIdx.x] =
-        total;
+    reinterpret_cast<E *>(job.stored)[part * round_to(job.b_cols, ROW_ALIGNMENT) + first_col + threadIdx.x] = total;
     if (!isfinite(total)) raise_alarm(run, ALARM_NOT_FINITE);
 }
 
+template <class T> constexpr int BLOCKS_AT_ONCE = sizeof(T) == 8 ? 1 : 2;
+
 template <class T, tile_size SIZE>
-__global__ void __launch_bounds__(BLOCK_THREADS) store_gradients(const __grid_constant__ gradients_args args) {
-    using E = Real<T>;
-    stamp(args.run, 0);
+__global__ void __launch_bounds__(BLOCK_THREADS, BLOCKS_AT_ONCE<T>)
+    store_gradients(const __grid_constant__ gradients_args args) {
+    begin_kernel(args.run);
     JobBlock own = find_job(args.block_ends, blockIdx.x);
     const gradient_job &job = args.jobs[own.job];
-    if (!job.b.data) return sum_columns<T>(args.run, job, own.block);
+    if (job.b_is_wide) return sum_columns<T>(args.run, job, own.block);
     GradientTile<T, SIZE> tile(job, own.block);
     tile.block.start_early();
     wait_for_previous(args.run);
-    if (!tile.compute()) raise_alarm(args.run, ALARM_NOT_FINITE);
-    UNROLLED for (int quad = 0; quad < tile.QUADS; quad++) if (tile.owns(quad))
-        store(job.stored.products + tile.index(quad) * sizeof(E), tile.gradients[quad]);
-    if (job.stored.sums && tile.owns_bias())
-        store(job.stored.sums + (tile.part * round_to(job.a_cols, ROW_ALIGNMENT) + tile.bias_index()) * sizeof(E),
-              tile.bias);
+    tile.block.start_late();
+    tile.block.run();
+    bool finite = true;
+    tile.for_quads([&](int quad, int64_t index) {
+        store(job.stored + index * sizeof(Real<T>), tile.gradient(quad));
+        finite &= all_finite(tile.gradient(quad));
+    });
+    if (!finite) raise_alarm(args.run, ALARM_NOT_FINITE);
     stamp(args.run, 3);
 }
 
@@ -123,54 +123,58 @@ template <class T, tile_size SIZE> __device__ __noinline__ alarm_level check_all
         GradientTile<T, SIZE> tile(args.jobs[other.job], other.block);
         __syncthreads();
         tile.block.start_early();
-        finite = __syncthreads_and(tile.compute());
+        tile.block.start_late();
+        tile.block.run();
+        tile.for_quads([&](int quad, int64_t) { finite &= all_finite(tile.gradient(quad)); });
+        finite = __syncthreads_and(finite);
     }
     return finite ? ALARM_NONE : ALARM_NOT_FINITE;
 }
 
-template <class T, tile_size SIZE>
-DEVICE alarm_level verdict(const gradients_args &args, uint64_t alarm, uint64_t run) {
-    alarm_level level = alarm_in(alarm, run);
-    return level == ALARM_LARGE ? check_all_gradients<T, SIZE>(args) : level;
+template <class T, tile_size SIZE> __device__ __noinline__ void apply_if_finite(const gradients_args &args);
+
+// Unless it has been CHECKED, an alarm sends it there.
+template <class T, tile_size SIZE, bool CHECKED> DEVICE void apply_tile(const gradients_args &args) {
+    run_clock clock = clock_of(args.run);
+    JobBlock own = find_job(args.block_ends, blockIdx.x - 1);
+    const gradient_job &job = args.jobs[own.job];
+    const update_target target = {job.offset, job.packed_offset, job.optimizer};
+    GradientTile<T, SIZE> tile(job, own.block);
+    Weights<T, 4> weights[tile.QUADS];
+    Rule<Real<T>> rule;
+    auto fetch = [&](int quad, int64_t index) { weights[quad].fetch(args.spaces, target, index); };
+    tile.block.start_early();
+    if (tile.QUADS <= 2) tile.for_quads(fetch);
+    rule.prepare(args.run, target.optimizer, clock.step);
+
+    wait_for_previous(args.run);
+    tile.block.start_late();
+    uint64_t alarm = read_alarm(args.run);
+    tile.block.run();
+    stamp(args.run, 3);
+    if constexpr (!CHECKED)
+        if (alarm > alarm_tag(clock.run, ALARM_NONE)) {
+            if (alarm == alarm_tag(clock.run, ALARM_LARGE)) apply_if_finite<T, SIZE>(args);
+            return;
+        }
+    if (tile.QUADS > 2) tile.for_quads(fetch);
+    tile.for_quads(
+        [&](int quad, int64_t index) { weights[quad].update(args.spaces, target, index, rule, tile.gradient(quad)); });
+    stamp(args.run, 4);
+}
+
+template <class T, tile_size SIZE> __device__ __noinline__ void apply_if_finite(const gradients_args &args) {
+    if (check_all_gradients<T, SIZE>(args) == ALARM_NONE) apply_tile<T, SIZE, true>(args);
 }
 
 template <class T, tile_size SIZE>
-__global__ void __launch_bounds__(BLOCK_THREADS) apply_gradients(const __grid_constant__ gradients_args args) {
-    using E = Real<T>;
-    stamp(args.run, 0);
-    run_clock clock = clock_of(args.run);
-    if (blockIdx.x == 0) {
-        wait_for_previous(args.run);
-        uint64_t alarm = read_alarm(args.run);
-        tally batch = add_tallies<E>(args.finish);
-        finish_run(args.run, args.finish, clock.step, verdict<T, SIZE>(args, alarm, clock.run), batch);
-        return stamp(args.run, 5);
-    }
-    JobBlock own = find_job(args.block_ends, blockIdx.x - 1);
-    const gradient_job &job = args.jobs[own.job];
-    GradientTile<T, SIZE> tile(job, own.block);
-    tile.block.start_early();
-    Weights<T, 4> weights[tile.QUADS];
-    Weights<T, 1> bias;
-    Rule<E> weight_rule, bias_rule;
-    bool owns_bias = job.fused.bias.offset >= 0 && tile.owns_bias();
-    UNROLLED for (int quad = 0; quad < tile.QUADS; quad++) if (tile.owns(quad)) weights[quad].fetch(
-        args.spaces, job.fused.weights, tile.index(quad));
-    if (owns_bias) bias.fetch(args.spaces, job.fused.bias, tile.bias_index());
-    weight_rule.prepare(args.run, job.fused.weights.optimizer, clock.step);
-    bias_rule = weight_rule;
-    if (owns_bias && job.fused.bias.optimizer != job.fused.weights.optimizer)
-        bias_rule.prepare(args.run, job.fused.bias.optimizer, clock.step);
-
-    wait_for_previous(args.run);
-    uint64_t alarm = read_alarm(args.run);
-    tile.compute();
-    stamp(args.run, 3);
-    if (verdict<T, SIZE>(args, alarm, clock.run)) return;
-    UNROLLED for (int quad = 0; quad < tile.QUADS; quad++) if (tile.owns(quad)) weights[quad].update(
-        args.spaces, job.fused.weights, tile.index(quad), weight_rule, tile.gradients[quad]);
-    if (owns_bias) bias.update(args.spaces, job.fused.bias, tile.bias_index(), bias_rule, tile.bias);
-    stamp(args.run, 4);
+__global__ void __launch_bounds__(BLOCK_THREADS, BLOCKS_AT_ONCE<T>)
+    apply_gradients(const __grid_constant__ gradients_args args) {
+    begin_kernel(args.run);
+    if (blockIdx.x) return apply_tile<T, SIZE, false>(args);
+    finish_run<Real<T>>(args.run, args.finish, [&](alarm_level level) {
+        return level == ALARM_LARGE ? check_all_gradients<T, SIZE>(args) : level;
+    });
 }
 
 template <class T, tile_size SIZE> static kernel_choice choose_gradients(bool is_fused, int64_t inner) {
@@ -181,6 +185,7 @@ template <class T, tile_size SIZE> static kernel_choice choose_gradients(bool is
 kernel_choice gradients_kernel_for(wick_type narrow, tile_size size, bool is_fused, int64_t inner) {
     return for_type(narrow, [&](auto type) {
         using T = decltype(type);
+        if (size == TILE_WIDE) return choose_gradients<T, TILE_WIDE>(is_fused, inner);
         return size == TILE_LARGE ? choose_gradients<T, TILE_LARGE>(is_fused, inner)
                                   : choose_gradients<T, TILE_MEDIUM>(is_fused, inner);
     });

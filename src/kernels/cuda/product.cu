@@ -1,31 +1,102 @@
 // A product that is too large for a chain, with its bias and function.
 #include "kernels/cuda/block_product.cuh"
+#include "kernels/cuda/buffers.cuh"
 #include "kernels/cuda/places.cuh"
 
-template <class T, tile_size SIZE, bool TRANSPOSED>
-__global__ void __launch_bounds__(BLOCK_THREADS) product_kernel(const __grid_constant__ product_args args) {
+// A small tile's whole left operand, straight from the caller's buffer. That spares a first layer the launch before it.
+// A warp takes two rows, and a lane every 32nd group of eight columns.
+template <class T> struct OperandLoader {
+    using Block = BlockProduct<T, TILE_SMALL, false, false>;
+    static constexpr int GROUPS = 2 * MAX_LOADED_INNER / 8 / 32;
+    const product_args &args;
+    char *shared;
+    int first_row;
+
+    static DEVICE int row(int group) { return warp_index() + group % 2 * 8; }
+    static DEVICE int col(int group) { return (lane_index() + group / 2 * 32) * 8; }
+    DEVICE char *place_of(int group) const {
+        return shared + col(group) / Block::STEP * Block::STAGE_BYTES + row(group) * Block::A::ROW_BYTES +
+               col(group) % Block::STEP * sizeof(T);
+    }
+
+    DEVICE void put(int group, Reals<T, 8> values) const {
+        if (col(group) >= round_to(args.inner, Block::STEP)) return;
+        UNROLLED_FOR (int i = 0; i < 8; i++)
+            values[i] = apply_function(FN_AFFINE, values[i], values[i], scalar_of<Real<T>>(args.scaling, 0),
+                                       scalar_of<Real<T>>(args.scaling, 1));
+        if (col(group) + 8 > args.inner) clear_from(values, args.inner - col(group));
+        store(place_of(group), convert<T>(values));
+    }
+
+    // With all loads in flight together.
+    template <class From> DEVICE void load_aligned(const char *const *rows) const {
+        constexpr int AT_ONCE = sizeof(From) == 4 ? GROUPS / 2 : GROUPS;
+#pragma unroll 1
+        for (int first = 0; first < GROUPS; first += AT_ONCE) {
+            Vector<From, 8> raw[AT_ONCE] = {};
+            UNROLLED_FOR (int i = 0; i < AT_ONCE; i++)
+                if (col(first + i) < args.inner) raw[i] = ::load<From, 8>(rows[i % 2] + col(first + i) * sizeof(From));
+            UNROLLED_FOR (int i = 0; i < AT_ONCE; i++) put(first + i, convert<Real<T>>(convert<float>(raw[i])));
+        }
+    }
+
+    DEVICE void load() const {
+        const buffer_args &buffer = args.buffer;
+        int index = min(first_row + row(lane_index()), args.rows - 1);
+        const char *own =
+                       buffer_row(buffer, sample_of_row(args.order, clock_of(args.run), index, buffer.rows_per_sample),
+                                  index, args.inner),
+                   *rows[2];
+        UNROLLED_FOR (int i = 0; i < 2; i++) rows[i] = buffer.data + __shfl_sync(~0u, own - buffer.data, i);
+        bool whole_groups = buffer.is_aligned && args.inner % 8 == 0;
+        if (whole_groups && buffer.type == WICK_BFLOAT16) return load_aligned<bf16>(rows);
+        if (whole_groups && buffer.type == WICK_UINT8) return load_aligned<uint8_t>(rows);
+        if (whole_groups && buffer.type == WICK_FLOAT32) return load_aligned<float>(rows);
+#pragma unroll 1
+        for (int group = 0; group < GROUPS; group++)
+            put(group, read_group<Real<T>>(buffer, group % 2 ? rows[1] : rows[0], col(group), args.inner - col(group)));
+    }
+
+    // The blocks along a row of tiles share the work of keeping the operand for its weight gradient.
+    DEVICE void keep(int share, int shares) const {
+#pragma unroll 1
+        for (int group = share; group < GROUPS && args.loaded.data; group += shares)
+            if (first_row + row(group) < args.rows && col(group) < args.inner)
+                write<T>(args.run, args.loaded, first_row + row(group), col(group), args.inner,
+                         convert<Real<T>>(::load<T, 8>(place_of(group))));
+    }
+};
+
+template <class T, tile_size SIZE, bool TRANSPOSED, bool LOADS = false>
+__global__ void __launch_bounds__(BLOCK_THREADS, SIZE == TILE_SMALL && sizeof(T) < 8 ? 4 : 1)
+    product_kernel(const __grid_constant__ product_args args) {
     using Block = BlockProduct<T, SIZE, false, !TRANSPOSED>;
-    constexpr int GROUPS = Block::WIDTH / 8;
-    stamp(args.run, 0);
+    constexpr int N = Block::WIDTH / 8, GROUPS = Block::WIDTH / N; // values for each thread at a time
+    begin_kernel(args.run);
     int across = (args.cols + Block::WIDTH - 1) / Block::WIDTH;
     int first_row = blockIdx.x / across * Block::WIDTH, first_col = blockIdx.x % across * Block::WIDTH;
-    Block block{tile_operand<T, false>(args.a, first_row, args.rows),
-                tile_operand<T, !TRANSPOSED>(args.b, first_col, args.cols), args.inner};
+    Block block{{args.a, first_row, args.rows, args.inner}, {args.b, first_col, args.cols, args.inner}, args.inner};
+    OperandLoader<T> loader{args, block.shared, first_row};
+    if (LOADS) block.a.is_early = false;
     block.start_early();
+    if constexpr (LOADS) loader.load();
+    if (LOADS) block.a.is_early = true;
     wait_for_previous(args.run);
-    int tile_col = threadIdx.x % GROUPS * 8, col = first_col + tile_col;
-    Reals<T, 8> bias = {};
-    if (args.bias.memory && col < args.cols) bias = read_row<T, 8>(args.bias.memory, false, col);
-    block.run([](auto, int) {});
+    block.start_late();
+    if constexpr (LOADS) loader.keep(first_col / Block::WIDTH, across);
+    int tile_col = threadIdx.x % GROUPS * N, col = first_col + tile_col;
+    Reals<T, N> bias = {};
+    if (args.bias.data && col < args.cols) bias = read_row<T, N>(args.bias.data, false, col);
+    block.run();
     stamp(args.run, 3);
     for (int tile_row = threadIdx.x / GROUPS; tile_row < Block::WIDTH; tile_row += BLOCK_THREADS / GROUPS) {
         int row = first_row + tile_row;
         if (row >= args.rows || col >= args.cols) break;
-        Reals<T, 8> other = {}, sums = Block::template sums<8>(tile_row, tile_col);
-        if (args.other.memory) other = read<T, 8>(args.other, row, col);
-        UNROLLED for (int i = 0; i < 8; i++) sums[i] += bias[i];
-        if (args.bare.memory) write<T, 8>(args.run, args.bare, row, col, args.cols, sums);
-        write<T, 8>(args.run, args.out, row, col, args.cols, apply(args.function, sums, other, args.scalar));
+        Reals<T, N> other = {}, sums = block.template sums<N>(tile_row, tile_col);
+        if (args.other.data) other = read<T, N>(args.other, row, col);
+        UNROLLED_FOR (int i = 0; i < N; i++) sums[i] += bias[i];
+        if (args.bare.data) write<T>(args.run, args.bare, row, col, args.cols, sums);
+        write<T>(args.run, args.out, row, col, args.cols, apply(args.function, sums, other, args.scalar));
     }
     stamp(args.run, 4);
 }
@@ -42,5 +113,12 @@ kernel_choice product_kernel_for(wick_type narrow, tile_size size, bool transpos
         if (size == TILE_SMALL) return choose_product<T, TILE_SMALL>(transposed, inner);
         return size == TILE_MEDIUM ? choose_product<T, TILE_MEDIUM>(transposed, inner)
                                    : choose_product<T, TILE_LARGE>(transposed, inner);
+    });
+}
+
+kernel_choice loading_product_kernel_for(wick_type narrow, int64_t inner) {
+    return for_type(narrow, [&](auto type) {
+        using T = decltype(type);
+        return choose(product_kernel<T, TILE_SMALL, true, true>, OperandLoader<T>::Block::shared_bytes(inner));
     });
 }

@@ -7,7 +7,7 @@
 #include <type_traits>
 
 #define DEVICE __device__ __forceinline__
-#define UNROLLED _Pragma("unroll")
+#define UNROLLED_FOR _Pragma("unroll") for
 
 extern __shared__ __align__(128) char shared_memory[];
 
@@ -29,13 +29,18 @@ DEVICE void release_next_grid() {
 #endif
 }
 
-// Hides from the compiler where a pointer leads.
-template <class E> DEVICE const E *opaque(const E *pointer) {
-    asm("" : "+l"(pointer));
-    return pointer;
+// Makes the compiler compute a value that nothing uses.
+DEVICE void keep(uint32_t value) {
+    if (value == 0x9e3779b9) __nanosleep(0);
 }
 
 DEVICE unsigned shared_address(const void *pointer) { return unsigned(__cvta_generic_to_shared(pointer)); }
+
+// shared_memory, for a whole warp to keep in a register. The compiler would otherwise derive the address anew at each
+// use, from a special register that is slow to read.
+DEVICE char *pinned_shared_memory() {
+    return static_cast<char *>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(shared_memory), 0)));
+}
 
 // Starts copying 16 bytes to shared memory, of which only the first `bytes` are read and the rest are zero.
 DEVICE void copy_async(char *to, const char *from, int bytes) {

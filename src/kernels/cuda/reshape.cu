@@ -9,13 +9,13 @@ __global__ void __launch_bounds__(BLOCK_THREADS) reshape_kernel(const __grid_con
     if (row >= args.out_rows) return;
     int flat = row * args.out_cols + col, from_row = flat / args.in_cols, from_col = flat % args.in_cols;
     Reals<T, 8> values = {};
-    UNROLLED for (int i = 0; i < 8; i++) {
+    UNROLLED_FOR (int i = 0; i < 8; i++) {
         if (col + i < args.out_cols) values[i] = read<T, 1>(args.in, from_row, from_col)[0];
         if (++from_col < args.in_cols) continue;
         from_col = 0;
         from_row++;
     }
-    write<T, 8>(args.run, args.out, row, col, args.out_cols, values);
+    write<T>(args.run, args.out, row, col, args.out_cols, values);
 }
 
 kernel_choice reshape_kernel_for(wick_type narrow) {

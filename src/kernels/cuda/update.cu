@@ -4,7 +4,7 @@
 template <class E>
 __global__ void __launch_bounds__(BLOCK_THREADS) collect_kernel(const __grid_constant__ collect_args args) {
     __shared__ Vector<E, 4> partial[BLOCK_THREADS];
-    stamp(args.run, 0);
+    begin_kernel(args.run);
     JobBlock own = find_job(args.block_ends, blockIdx.x);
     const collect_job &job = args.jobs[own.job];
     int lanes = job.parts >= COLLECT_LANES ? COLLECT_LANES : 1, width = BLOCK_THREADS / lanes,
@@ -12,7 +12,9 @@ __global__ void __launch_bounds__(BLOCK_THREADS) collect_kernel(const __grid_con
     int stride = round_to(job.cols, ROW_ALIGNMENT);
     int64_t size = int64_t(job.rows) * stride, index = (int64_t(own.block) * width + threadIdx.x % width) * 4;
     Vector<E, 4> sum = {};
-    auto add = [&](const Vector<E, 4> &term) { UNROLLED for (int i = 0; i < 4; i++) sum[i] += term[i]; };
+    auto add = [&](const Vector<E, 4> &term) {
+        UNROLLED_FOR (int i = 0; i < 4; i++) sum[i] += term[i];
+    };
     wait_for_previous(args.run);
     if (index < size && job.before && !lane) sum = load<E, 4>(job.before + index * sizeof(E));
 #pragma unroll 8
@@ -33,13 +35,10 @@ __global__ void __launch_bounds__(BLOCK_THREADS) collect_kernel(const __grid_con
 template <class T>
 __global__ void __launch_bounds__(BLOCK_THREADS) update_kernel(const __grid_constant__ update_args args) {
     using E = Real<T>;
-    stamp(args.run, 0);
+    begin_kernel(args.run);
+    if (args.finish.is_wanted && blockIdx.x == 0)
+        return finish_run<E>(args.run, args.finish, [](alarm_level level) { return level; });
     run_clock clock = clock_of(args.run);
-    if (args.finish.is_wanted && blockIdx.x == 0) {
-        wait_for_previous(args.run);
-        alarm_level level = alarm_in(read_alarm(args.run), clock.run);
-        return finish_run(args.run, args.finish, clock.step, level, add_tallies<E>(args.finish));
-    }
     JobBlock own = find_job(args.block_ends, blockIdx.x - args.finish.is_wanted);
     const update_job &job = args.jobs[own.job];
     int64_t quad = int64_t(own.block) * BLOCK_THREADS + threadIdx.x, index = quad * 4;

@@ -33,7 +33,7 @@ template <class T, int N> struct Weights {
 
     DEVICE void update(const update_spaces &spaces, const update_target &target, int64_t index, const Rule<E> &rule,
                        const Vector<E, N> &gradient) {
-        UNROLLED for (int i = 0; i < N; i++)
+        UNROLLED_FOR (int i = 0; i < N; i++)
             apply_rule(rule.kind, rule.coefficients, gradient[i], &weights[i], &first[i], &second[i]);
         int64_t offset = target.offset + index * sizeof(E);
         pack(spaces, target, index);
@@ -43,36 +43,41 @@ template <class T, int N> struct Weights {
     }
 };
 
-// A whole block adds up the losses in a fixed order. Thread 0 gets the result.
-template <class E> DEVICE tally add_tallies(const finish_args &finish) {
+// The work of the one block that ends a run. `judge` turns the alarm's level into the verdict on the run.
+template <class E, class Judge> DEVICE void finish_run(const run_args &run, const finish_args &finish, Judge judge) {
     __shared__ double partial[2][BLOCK_THREADS / 32];
-    tally batch = {};
+    run_clock clock = clock_of(run);
+    tally before = run.state->tallies[finish.summary.tally], batch = {};
+    wait_for_previous(run);
+    uint64_t alarm = read_alarm(run);
+#pragma unroll 1
     for (const tally_job *job = finish.tallies; job < finish.tallies + finish.count; job++) {
-        double loss = 0, hits = 0;
-#pragma unroll 4
+        E loss = 0, hits = 0;
+#pragma unroll 1
         for (int row = threadIdx.x; row < job->rows; row += BLOCK_THREADS) {
-            loss += reinterpret_cast<const E *>(job->losses)[row * ROW_ALIGNMENT];
-            if (job->hits) hits += reinterpret_cast<const E *>(job->hits)[row * ROW_ALIGNMENT];
+            E hit = job->hits ? reinterpret_cast<const E *>(job->hits)[row * ROW_ALIGNMENT] : 0;
+            loss += reinterpret_cast<const E *>(job->losses)[row * ROW_ALIGNMENT] * E(job->weight);
+            hits += hit;
         }
-        batch.loss += job->weight * loss;
+        batch.loss += loss;
         batch.hits += hits;
         batch.labels += job->labels;
     }
-    double loss = sum_across_lanes(batch.loss, 5), hits = sum_across_lanes(batch.hits, 5);
+    for_lane_distances(5, [&](int apart) {
+        batch.loss += __shfl_xor_sync(~0u, batch.loss, apart);
+        batch.hits += __shfl_xor_sync(~0u, batch.hits, apart);
+    });
     if (lane_index() == 0) {
-        partial[0][warp_index()] = loss;
-        partial[1][warp_index()] = hits;
+        partial[0][warp_index()] = batch.loss;
+        partial[1][warp_index()] = batch.hits;
     }
     __syncthreads();
-    batch.loss = batch.hits = 0;
-    UNROLLED for (int warp = 0; warp < BLOCK_THREADS / 32; warp++) {
+    alarm_level level = judge(alarm_in(alarm, clock.run));
+    if (threadIdx.x) return;
+    UNROLLED_FOR (int warp = 1; warp < BLOCK_THREADS / 32; warp++) {
         batch.loss += partial[0][warp];
         batch.hits += partial[1][warp];
     }
-    return batch;
-}
-
-DEVICE void finish_run(const run_args &run, const finish_args &finish, uint64_t step, alarm_level level,
-                       const tally &batch) {
-    if (threadIdx.x == 0 && record_run(run.state, finish.summary, step, level, batch)) *run.doorbell = 1;
+    if (record_run(run.state, finish.summary, clock.step, level, batch, before)) *run.doorbell = 1;
+    stamp(run, 5);
 }

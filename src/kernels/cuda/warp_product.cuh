@@ -10,6 +10,7 @@ template <class T, bool TRANSPOSED> struct SharedOperand {
     DEVICE const char *address(int row, int k) const {
         return TRANSPOSED ? at + k * row_bytes + row * int(sizeof(T)) : at + row * row_bytes + k * int(sizeof(T));
     }
+    DEVICE SharedOperand moved(int bytes) const { return {at + bytes, row_bytes}; }
     DEVICE T element(int row, int k) const { return *reinterpret_cast<const T *>(address(row, k)); }
 };
 
@@ -21,8 +22,9 @@ DEVICE Fragment load_fragment(SharedOperand<T, TRANSPOSED> from, int row, int k)
     int lane = lane_index();
     if constexpr (TRANSPOSED && sizeof(T) == 4) { // ldmatrix transposes only 16-bit elements
         Fragment f;
-        UNROLLED for (int i = 0; i < 4; i++) f.word[i] = __float_as_uint(
-            from.element(row + (i >> ROW_BIT & 1) * 8 + lane / 4, k + (i >> !ROW_BIT & 1) * HALF + lane % 4));
+        UNROLLED_FOR (int i = 0; i < 4; i++)
+            f.word[i] = __float_as_uint(
+                from.element(row + (i >> ROW_BIT & 1) * 8 + lane / 4, k + (i >> !ROW_BIT & 1) * HALF + lane % 4));
         return f;
     } else {
         row += (lane >> (3 + ROW_BIT) & 1) * 8;
@@ -39,7 +41,7 @@ template <class T> DEVICE void mma(float *sums, const Fragment &a, const Fragmen
 // A float32 as the sum of two TF32 values. Leaves the larger in place and returns the other.
 DEVICE Fragment split_off_low_bits(Fragment &high) {
     Fragment low;
-    UNROLLED for (int i = 0; i < 4; i++) {
+    UNROLLED_FOR (int i = 0; i < 4; i++) {
         float whole = __uint_as_float(high.word[i]);
         high.word[i] = (high.word[i] + 0x1000) & 0xffffe000;
         low.word[i] = __float_as_uint(whole - __uint_as_float(high.word[i]));
@@ -55,13 +57,14 @@ template <class T, int DOWN = 1, int ACROSS = 1> struct WarpProduct {
     static DEVICE int col_of(int i) { return lane_index() % 4 * 2 + i % 2 + i / 4 * 8; }
 
     template <class Visit> DEVICE void for_tiles(Visit visit) {
-        UNROLLED for (int m = 0; m < DOWN; m++) UNROLLED for (int n = 0; n < ACROSS; n++) visit(m, n, sums[m][n]);
+        UNROLLED_FOR (int m = 0; m < DOWN; m++)
+            UNROLLED_FOR (int n = 0; n < ACROSS; n++) visit(m, n, sums[m][n]);
     }
 
     // Adds the products of 16 values of k.
     template <class A, class B> DEVICE void add(A a, B b, int k) {
         if constexpr (HAS_TENSOR_CORES && sizeof(T) <= 4) {
-            UNROLLED for (int step = 0; step < 16; step += 32 / sizeof(T)) add_on_tensor_cores(a, b, k + step);
+            UNROLLED_FOR (int step = 0; step < 16; step += 32 / sizeof(T)) add_on_tensor_cores(a, b, k + step);
         } else {
             add_plainly(a, b, k);
         }
@@ -71,31 +74,31 @@ template <class T, int DOWN = 1, int ACROSS = 1> struct WarpProduct {
 #pragma unroll 2
         for (int end = k + 16; k < end; k++)
             for_tiles([&](int m, int n, auto &tile) {
-                UNROLLED for (int i = 0; i < 8; i++) tile[i] +=
-                    Real<T>(a.element(m * 16 + row_of(i), k)) * Real<T>(b.element(n * 16 + col_of(i), k));
+                UNROLLED_FOR (int i = 0; i < 8; i++)
+                    tile[i] += Real<T>(a.element(m * 16 + row_of(i), k)) * Real<T>(b.element(n * 16 + col_of(i), k));
             });
     }
 
     template <class A, class B> DEVICE void add_on_tensor_cores(A a, B b, int k) {
         Fragment left[DOWN], right[ACROSS];
-        UNROLLED for (int m = 0; m < DOWN; m++) left[m] = load_fragment<0>(a, m * 16, k);
-        UNROLLED for (int n = 0; n < ACROSS; n++) right[n] = load_fragment<1>(b, n * 16, k);
+        UNROLLED_FOR (int m = 0; m < DOWN; m++) left[m] = load_fragment<0>(a, m * 16, k);
+        UNROLLED_FOR (int n = 0; n < ACROSS; n++) right[n] = load_fragment<1>(b, n * 16, k);
         if constexpr (sizeof(T) == 2) {
             for_tiles([&](int m, int n, auto &tile) {
-                UNROLLED for (int half = 0; half < 2; half++) mma<T>(&tile[4 * half], left[m], right[n], half);
+                UNROLLED_FOR (int half = 0; half < 2; half++) mma<T>(&tile[4 * half], left[m], right[n], half);
             });
         } else {
             // Three TF32 products make one in float32. They are summed outside the tensor core, which truncates.
             Fragment left_low[DOWN], right_low[ACROSS];
-            UNROLLED for (int m = 0; m < DOWN; m++) left_low[m] = split_off_low_bits(left[m]);
-            UNROLLED for (int n = 0; n < ACROSS; n++) right_low[n] = split_off_low_bits(right[n]);
+            UNROLLED_FOR (int m = 0; m < DOWN; m++) left_low[m] = split_off_low_bits(left[m]);
+            UNROLLED_FOR (int n = 0; n < ACROSS; n++) right_low[n] = split_off_low_bits(right[n]);
             for_tiles([&](int m, int n, auto &tile) {
-                UNROLLED for (int half = 0; half < 2; half++) {
+                UNROLLED_FOR (int half = 0; half < 2; half++) {
                     float part[4] = {};
                     mma<T>(part, left_low[m], right[n], half);
                     mma<T>(part, left[m], right_low[n], half);
                     mma<T>(part, left[m], right[n], half);
-                    UNROLLED for (int i = 0; i < 4; i++) tile[4 * half + i] += part[i];
+                    UNROLLED_FOR (int i = 0; i < 4; i++) tile[4 * half + i] += part[i];
                 }
             });
         }

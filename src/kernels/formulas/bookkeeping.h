@@ -12,8 +12,9 @@ PLAIN_FORMULA alarm_level alarm_in(uint64_t tag, uint64_t run) {
 
 PLAIN_FORMULA uint64_t label_report(int node, int32_t label) { return (uint64_t)node << 32 | (uint32_t)label; }
 
-/* `batch` holds the mean loss. Returns whether there is a fault to report. */
-PLAIN_FORMULA bool record_run(device_state *state, run_summary summary, uint64_t step, alarm_level level, tally batch) {
+/* `batch` holds the mean loss, and `before` the summary's tally so far. Returns whether there is a fault to report. */
+PLAIN_FORMULA bool record_run(device_state *state, run_summary summary, uint64_t step, alarm_level level, tally batch,
+                              tally before) {
     bool evaluating = summary.tally == TALLY_EVALUATION;
     bool faulty = level >= (evaluating ? ALARM_BAD_LABEL : ALARM_NOT_FINITE);
     if (summary.samples) {
@@ -21,15 +22,13 @@ PLAIN_FORMULA bool record_run(device_state *state, run_summary summary, uint64_t
         batch.loss *= batch.samples;
         if (!evaluating) state->tallies[TALLY_LAST] = batch;
         if (summary.tally != TALLY_LAST && !faulty) {
-            tally *sum = &state->tallies[summary.tally];
-            sum->loss += batch.loss;
-            sum->samples += batch.samples;
-            sum->hits += batch.hits;
-            sum->labels += batch.labels;
+            tally sum = {before.loss + batch.loss, before.samples + batch.samples, before.hits + batch.hits,
+                         before.labels + batch.labels};
+            state->tallies[summary.tally] = sum;
         }
     }
-    for (int i = 0; summary.is_step && i < MAX_OPTIMIZERS; i++)
-        if (faulty || !(summary.optimizers >> i & 1)) state->missed[i]++;
+    uint32_t idle = summary.idle_optimizers | (faulty ? summary.optimizers : 0);
+    for (int i = 0; idle >> i; i++) state->missed[i] += idle >> i & 1;
     if (!faulty) return false;
     if (!state->fault.level) {
         fault_record fault = {(uint64_t)level, evaluating ? 0 : step + 1, state->bad_label, summary.is_step};

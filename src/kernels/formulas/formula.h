@@ -8,11 +8,13 @@
 #ifdef __cplusplus
 #define FORMULA template <class real> __device__ __forceinline__
 #define PLAIN_FORMULA __device__ __forceinline__
+#define LEADING_ZEROS __clz
 #else
 #include <tgmath.h>
 typedef WICK_REAL real;
 #define FORMULA static inline __attribute__((always_inline))
 #define PLAIN_FORMULA static inline
+#define LEADING_ZEROS __builtin_clz
 #endif
 
 /* A constant that does not drag float arithmetic into double. */

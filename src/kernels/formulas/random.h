@@ -55,8 +55,7 @@ FORMULA real dropout_value(real x, random_bits bits, int place, real rate, real 
 /* A shuffle that needs no table: a keyed Feistel permutation of the next power of two, repeated until it lands
  * inside the data set. */
 PLAIN_FORMULA uint32_t shuffled_index(uint32_t index, uint32_t count, random_bits keys) {
-    int bits = 6;
-    while ((count - 1) >> bits) bits++;
+    int bits = 32 - LEADING_ZEROS((count - 1) | 63);
     int low_bits = bits / 2;
     uint32_t low_mask = (1u << low_bits) - 1, high_mask = (1u << (bits - low_bits)) - 1;
     do {
@@ -75,8 +74,9 @@ PLAIN_FORMULA uint32_t shuffled_index(uint32_t index, uint32_t count, random_bit
 /* Where in the bound arrays the batch's sample `index` is. A batch never crosses the end of an epoch. */
 PLAIN_FORMULA uint32_t sample_place(sample_order order, const run_clock *clock, uint32_t index) {
     if (!order.samples) return index;
-    uint64_t epoch = clock->cursor / order.samples;
-    index += (uint32_t)(clock->cursor - epoch * order.samples);
+    uint64_t later = clock->position < order.samples ? 0 : clock->position / order.samples,
+             epoch = clock->epoch + later;
+    index += (uint32_t)(clock->position - later * order.samples);
     if (!order.shuffle) return index;
     return shuffled_index(index, order.samples, draw_bits(clock->seed, 0, STREAM_SHUFFLE, epoch));
 }

@@ -21,14 +21,15 @@
 #define __launch_bounds__(...)
 #define __grid_constant__
 #define __noinline__
-#define __builtin_assume(condition)
+#define __builtin_assume(...)
 #define __CUDA_ARCH__ 800
 #define DEVICE inline
-#define UNROLLED
+#define UNROLLED_FOR for
 
 inline int min(int a, int b) { return std::min(a, b); }
 inline int max(int a, int b) { return std::max(a, b); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
+inline uint32_t umax(uint32_t a, uint32_t b) { return std::max(a, b); }
 inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t(a) * b >> 32; }
 inline void __syncthreads() { emulate_barrier(1); }
 inline int __syncthreads_and(int condition) { return emulate_barrier(condition); }
@@ -56,7 +57,9 @@ template <class E> E __shfl_xor_sync(unsigned mask, E value, int apart) {
 inline uint64_t nanoseconds() { return 0; }
 inline void wait_for_previous_grid() {}
 inline void release_next_grid() {}
-template <class E> const E *opaque(const E *pointer) { return pointer; }
+
+inline char *pinned_shared_memory() { return shared_memory; }
+inline void keep(uint32_t) {}
 inline void copy_async(char *to, const char *from, int bytes) { emulate_copy(to, from, bytes); }
 inline void commit_copies() { emulate_commit(); }
 template <int STILL_PENDING> void wait_for_copies() { emulate_wait(STILL_PENDING); }
