@@ -1,0 +1,116 @@
+"""A model description run by PyTorch, in float64."""
+
+import functools
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+
+def philox(counter, key):
+    """Philox4x32-10 on four arrays of counters."""
+    words, keys, mask = [np.asarray(word, np.uint64) for word in counter], list(key), np.uint64(0xFFFFFFFF)
+    for _ in range(10):
+        low, high, shift = words[0] * np.uint64(0xD2511F53), words[2] * np.uint64(0xCD9E8D57), np.uint64(32)
+        words = [
+            (high >> shift) ^ words[1] ^ np.uint64(keys[0]),
+            high & mask,
+            (low >> shift) ^ words[3] ^ np.uint64(keys[1]),
+            low & mask,
+        ]
+        keys = [(keys[0] + 0x9E3779B9) % 2**32, (keys[1] + 0xBB67AE85) % 2**32]
+    return words
+
+
+def dropout(layer, x):
+    """PyTorch's scaling with wick's mask, as docs/architecture.md gives it, for seed 0."""
+    rate = layer.options.get("rate", 0.5)
+    if layer.draws is None:
+        return x
+    rows, groups = x.numel() // x.shape[-1], -(-x.shape[-1] // 8)
+    element = np.arange(rows * groups)
+    words = philox([element, *(np.full_like(element, part) for part in (layer.index, layer.draws, 0))], [0, 0])
+    chances = np.stack(words, 1).astype("<u4").view("<u2").reshape(rows, -1)[:, : x.shape[-1]]
+    return x * torch.from_numpy(chances >= round(rate * 65536)).reshape(x.shape) / (1 - rate)
+
+
+def concat(layer, *parts):
+    axis = layer.options.get("axis", -1)
+    return torch.cat(parts, axis + (axis >= 0))
+
+
+def cross_entropy(_, scores, labels):
+    return F.cross_entropy(scores.flatten(0, -2), labels.flatten(), reduction="none").reshape(*labels.shape, 1)
+
+
+LAYERS = {
+    "dense": lambda layer, x: F.linear(x, layer.weight, layer.bias),
+    "relu": lambda _, x: F.relu(x),
+    "leaky_relu": lambda layer, x: F.leaky_relu(x, layer.options.get("slope", 0.01)),
+    "sigmoid": lambda _, x: x.sigmoid(),
+    "tanh": lambda _, x: x.tanh(),
+    "swish": lambda _, x: F.silu(x),
+    "gelu": lambda layer, x: F.gelu(x, approximate=layer.options.get("approximate", "none")),
+    "softmax": lambda _, x: x.softmax(-1),
+    "flatten": lambda _, x: x.flatten(1),
+    "reshape": lambda layer, x: x.reshape(len(x), *layer.options["shape"]),
+    "add": lambda _, *terms: sum(terms),
+    "multiply": lambda _, *factors: functools.reduce(torch.mul, factors),
+    "concat": concat,
+    "dropout": dropout,
+    "scale": lambda layer, x: x * layer.options.get("scale", 1) + layer.options.get("shift", 0),
+    "standardize": lambda layer, x: (x - layer.mean) / layer.std,
+    "cross_entropy": cross_entropy,
+    "mse": lambda _, x, y: F.mse_loss(x, y, reduction="none").mean(-1, keepdim=True),
+}
+LOSSES = {"cross_entropy", "mse"}
+
+
+def spelled_out(description):
+    """Every node in order, with its name and its inputs."""
+    nodes, counts = [{"type": "input", "name": "x"}], {}
+
+    def append(entry):
+        if "name" not in entry:
+            counts[entry["type"]] = counts.get(entry["type"], 0) + 1
+        sources = entry.get("from", nodes[-1]["name"])
+        name = entry.get("name") or f"{entry['type']}_{counts[entry['type']]}"
+        nodes.append({**entry, "name": name, "from": [sources] if isinstance(sources, str) else sources})
+
+    for entry in description["layers"]:
+        append(entry)
+    if "loss" in description:
+        last = nodes[-1]["name"]
+        nodes.append({"type": "input", "name": "y"})
+        append({"type": description["loss"], "from": [last, "y"]})
+    return nodes
+
+
+class Reference:
+    def __init__(self, description, weights):
+        self.nodes = spelled_out(description)
+        frozen = {node["name"] for node in self.nodes if node.get("frozen")}
+        self.weights = {
+            name: torch.tensor(array, requires_grad=owner not in frozen and role in ("weight", "bias"))
+            for name, array in weights.items()
+            for owner, role in [name.rsplit(".", 1)]
+        }
+
+    def trainable(self):
+        return [tensor for tensor in self.weights.values() if tensor.requires_grad]
+
+    def run(self, inputs, draws=None):
+        """The loss and the first loss's prediction. `draws` counts training passes; None is eval mode."""
+        values, loss, predictions = dict(inputs), 0, []
+        for index, node in enumerate(self.nodes):
+            if node["name"] not in inputs:
+                prefix = node.get("share", node["name"]) + "."
+                own = {name.removeprefix(prefix): w for name, w in self.weights.items() if name.startswith(prefix)}
+                layer = SimpleNamespace(**{"bias": None, **own}, options=node, index=index, draws=draws)
+                values[node["name"]] = LAYERS[node["type"]](layer, *(values[name] for name in node["from"]))
+            if weight := node.get("loss_weight", node["type"] in LOSSES):
+                loss = loss + weight * values[node["name"]].mean()
+            if node["type"] in LOSSES:
+                predictions.append(values[node["from"][0]])
+        return loss, predictions[0]

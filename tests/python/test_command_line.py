@@ -1,0 +1,157 @@
+"""The command line and the files that it reads, on a small data set of made-up digits."""
+
+import gzip
+import json
+import struct
+import subprocess
+
+import h5py
+import numpy as np
+import pytest
+import wick
+
+MODEL = wick.ROOT / "models/mnist-mlp.json"
+
+
+def run(*words, code=0):
+    done = subprocess.run(
+        [wick.BUILD / "wick", *map(str, words), "--device", wick.DEVICE], capture_output=True, text=True, check=False
+    )
+    assert done.returncode == code, done.stderr
+    return done.stderr if code else done.stdout
+
+
+def result(*words):
+    return json.loads(run(*words, "--json"))
+
+
+def digits(count, seed):
+    random = np.random.default_rng(seed)
+    labels = random.integers(10, size=count).astype(np.uint8)
+    patterns = np.random.default_rng(0).integers(30, size=(10, 28, 28))
+    return (patterns[labels] + random.integers(200, size=(count, 28, 28))).astype(np.uint8), labels
+
+
+def idx(array):
+    return struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.tobytes()
+
+
+def write_data(folder, dash="-", suffix=""):
+    folder.mkdir()
+    for split, arrays in {"train": digits(1000, 1), "t10k": digits(300, 2)}.items():
+        for content, array in zip(["images", "labels"], arrays, strict=True):
+            path = folder / f"{split}-{content}{dash}idx{array.ndim}-ubyte{suffix}"
+            path.write_bytes(gzip.compress(idx(array)) if suffix else idx(array))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_data(tmp_path_factory.mktemp("data") / "chiffres écrits")
+
+
+@pytest.fixture(scope="module")
+def trained(data):
+    result("train", MODEL, "--data", data, "--epochs", 6, "--out", data.parent / "trained.h5")
+    return data.parent / "trained.h5"
+
+
+def test_predict_gives_evals_accuracy(data, trained, tmp_path):
+    images, labels = digits(300, 2)
+    np.save(tmp_path / "in.npy", images)
+    outputs = []
+    for form in [[], ["--probabilities"], ["--classes"]]:
+        run("predict", trained, tmp_path / "in.npy", tmp_path / "out.npy", *form)
+        outputs.append(np.load(tmp_path / "out.npy"))
+    scores, shares, classes = outputs
+    measured = result("eval", trained, "--data", data)
+    assert measured["steps"] == 48 and measured["device"].startswith(wick.DEVICE)
+    assert 0.3 < measured["accuracy"] == pytest.approx((classes == labels).mean())
+    assert (scores.argmax(1) == classes).all()
+    assert -np.log(shares[np.arange(300), labels]).mean() == pytest.approx(measured["loss"], rel=1e-5)
+
+
+def test_a_resumed_run_writes_the_same_file(data, tmp_path):
+    whole, parts = tmp_path / "whole.h5", tmp_path / "parts.h5"
+    assert result("train", MODEL, "--data", data, "--steps", 20, "--seed", 3, "--out", whole)["train_seconds"] > 0
+    result("train", MODEL, "--data", data, "--steps", 7, "--seed", 3, "--out", parts, "--save-every", 2)
+    assert result("train", parts, "--data", data, "--steps", 20, "--out", parts)["steps"] == 20
+    assert whole.read_bytes() == parts.read_bytes()
+
+
+def test_h5py_reads_a_checkpoint(trained):
+    with h5py.File(trained) as file:
+        assert file["weights/head.weight"].shape == file["training/moment2/head.weight"].shape == (10, 128)
+        assert json.loads(file["graph"][()])["outputs"] == ["head"]
+        assert file["training/step"][()] == json.loads(file["training/optimizers"][()])[0]["updates"] == 48
+
+
+@pytest.mark.parametrize(("dash", "suffix"), [("-", ".gz"), (".", ""), (".", ".gz")])
+def test_every_spelling_of_mnist_loads_alike(data, trained, tmp_path, dash, suffix):
+    other = write_data(tmp_path / "other", dash, suffix)
+    assert result("eval", trained, "--data", other) == result("eval", trained, "--data", data)
+
+
+def test_every_form_of_npy_loads_alike(trained, tmp_path):
+    images, outputs = digits(5, 2)[0], set()
+    forms = [images.astype(code) for code in ["u1", "<i8", ">i2", "<f2", ">f4", ">f8"]]
+    for form in [*forms, np.asfortranarray(images), images.reshape(5, 784), images[..., None]]:
+        np.save(tmp_path / "in.npy", form)
+        run("predict", trained, tmp_path / "in.npy", tmp_path / "out.npy")
+        outputs.add((tmp_path / "out.npy").read_bytes())
+    assert len(outputs) == 1
+
+
+@pytest.mark.parametrize(
+    ("array", "words"),
+    [
+        (np.zeros((5, 27, 28)), "its shape is [5, 27, 28], but the model needs [5, 28, 28, 1]"),
+        (np.zeros((0, 784)), "is empty"),
+        (np.zeros((5, 784), complex), "its type, 'c16'"),
+        (np.zeros(5, [("a", "f4")]), "records"),
+    ],
+)
+def test_a_wrong_array_is_named(trained, tmp_path, array, words):
+    np.save(tmp_path / "in.npy", array)
+    assert words in run("predict", trained, tmp_path / "in.npy", tmp_path / "out.npy", code=1)
+    assert not (tmp_path / "out.npy").exists()
+
+
+@pytest.mark.parametrize("suffix", ["", ".gz"])
+def test_a_cut_off_file_is_named(tmp_path, suffix):
+    path = write_data(tmp_path / "data", suffix=suffix) / f"train-images-idx3-ubyte{suffix}"
+    path.write_bytes(path.read_bytes()[:-100])
+    message = run("train", MODEL, "--data", path.parent, code=1)
+    assert path.name in message and "cut off" in message
+
+
+def test_mistakes_on_the_command_line_are_named(data, tmp_path):
+    assert "no option --epoch " in run("train", MODEL, "--data", data, "--epoch", 1, code=2)
+    assert "--batch takes a whole number from 1" in run("train", MODEL, "--data", data, "--batch", 0, code=2)
+    assert "--data is missing" in run("eval", MODEL, code=2)
+    assert "has no train-images-idx3-ubyte" in run("train", MODEL, "--data", tmp_path, code=1)
+    assert "cannot write" in run("train", MODEL, "--data", data, "--out", tmp_path / "absent/out.h5", code=1)
+
+
+def test_inspect_and_gradcheck(data):
+    report = result("inspect", MODEL, "--plan")
+    assert report["parameters"] == 235146 and "launches" in report["plan"] and "arena" in report["plan"]
+    check = result("gradcheck", MODEL, "--data", data, "--precision", "bf16")
+    assert check["passed"] and len(check["tensors"]) == 6
+
+
+def test_the_example_and_the_benchmark_run(data, tmp_path):
+    example = subprocess.run(
+        [wick.BUILD / "examples/mnist", data, tmp_path / "m.h5"], capture_output=True, text=True, check=True
+    )
+    assert "test accuracy" in example.stdout
+    command = [
+        wick.BUILD / "wick-bench",
+        "--workloads",
+        wick.ROOT / "bench/workloads.json",
+        "--device",
+        wick.DEVICE,
+        "mlp-tiny",
+    ]
+    line = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert line["us_per_step"] > 0 and line["last_loss"] < line["first_loss"] / 2

@@ -1,0 +1,121 @@
+"""Every layer, every optimizer and whole training runs against PyTorch."""
+
+import json
+import re
+import zlib
+
+import numpy as np
+import pytest
+import torch
+import wick
+from reference import Reference, philox
+
+CASES = json.loads((wick.ROOT / "tests/layer_cases.json").read_text())
+LIMITS = {"f64": 1e-11, "f32": 3e-5, "bf16": 4e-2}
+
+
+def error(got, wanted):
+    wanted = np.zeros_like(got) if wanted is None else wanted.detach().numpy()
+    assert got.shape == wanted.shape
+    return np.linalg.norm(got - wanted) / max(np.linalg.norm(wanted), 1e-300)
+
+
+def to_eight_bits(array):
+    return torch.from_numpy(array).bfloat16().double().numpy()
+
+
+def random_inputs(model, random, samples, classes):
+    inputs = {}
+    for name, (kind, dims) in model.items(wick.INPUT).items():
+        shape = [samples, *(3 if size < 0 else size for size in dims)]
+        inputs[name] = (
+            random.integers(classes, size=shape) if kind == "labels" else to_eight_bits(random.normal(size=shape))
+        )
+    return inputs
+
+
+def tensors(inputs):
+    return {name: torch.tensor(array, requires_grad=array.dtype.kind == "f") for name, array in inputs.items()}
+
+
+def test_the_reference_philox_gives_the_published_answer():
+    words = philox([0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344], [0xA4093822, 0x299F31D0])
+    assert [int(word) for word in words] == [0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1]
+
+
+@pytest.mark.parametrize("precision", wick.PRECISIONS)
+@pytest.mark.parametrize("name", CASES)
+def test_layer(name, precision):
+    random = np.random.default_rng(zlib.crc32(name.encode()))
+    sizes = {
+        key: random.integers(*span)
+        for keys, span in {"ABC": (9, 70), "STU": (2, 9), "VW": (210, 600)}.items()
+        for key in keys
+    }
+    description = json.loads(re.sub(r'"\$(\w)"', lambda match: str(sizes[match[1]]), json.dumps(CASES[name]["model"])))
+    model = wick.Model(description, precision)
+    weights = {key: to_eight_bits(array) for key, array in model.read().items()}
+    model.write(weights)
+    inputs = random_inputs(model, random, CASES[name].get("batches", [37])[0], sizes["C"])
+    reference, theirs = Reference(description, weights), tensors(inputs)
+
+    loss, slope, gradients = model.gradients(inputs)
+    wanted, _ = reference.run(theirs, draws=0)
+    wanted.backward()
+    errors = {key: error(gradient, reference.weights[key].grad) for key, gradient in gradients.items()}
+    errors["loss"], errors["input"] = error(np.array(loss), wanted), error(slope, theirs["x"].grad)
+    errors["prediction"] = error(model.predict(inputs), reference.run(theirs)[1])
+    assert max(errors.values()) <= LIMITS[precision], errors
+
+
+def mlp(widths, loss):
+    layers = [layer for units in widths[1:] for layer in ({"type": "dense", "units": units}, {"type": "relu"})]
+    return {"input": widths[:1], "layers": layers[:-1], "loss": loss}
+
+
+def train_both(description, precision, make_optimizer, steps, samples):
+    """Returns the largest relative gap between the losses, and that between the final weights."""
+    model, random = wick.Model(description, precision), np.random.default_rng(0)
+    reference = Reference(description, model.read())
+    optimizer, gap = make_optimizer(reference.trainable()), 0
+    batches = [random_inputs(model, random, samples, 8) for _ in range(10)]
+    for step in range(steps):
+        optimizer.zero_grad()
+        loss, _ = reference.run(tensors(batches[step % 10]), draws=step)
+        loss.backward()
+        optimizer.step()
+        gap = max(gap, abs(model.step(batches[step % 10]) / loss.item() - 1))
+    return gap, max(error(array, reference.weights[name]) for name, array in model.read().items())
+
+
+OPTIMIZERS = [
+    ({"optimizer": "sgd", "lr": 0.1}, lambda p: torch.optim.SGD(p, 0.1)),
+    (
+        {"optimizer": "sgd", "lr": 0.05, "momentum": 0.9, "weight_decay": 0.01},
+        lambda p: torch.optim.SGD(p, 0.05, 0.9, weight_decay=0.01),
+    ),
+    ({"optimizer": "adam"}, torch.optim.Adam),
+    (
+        {"optimizer": "adam", "lr": 0.01, "beta1": 0, "beta2": 0.9, "epsilon": 1e-3, "weight_decay": 0.1},
+        lambda p: torch.optim.Adam(p, 0.01, (0.0, 0.9), 1e-3, 0.1),
+    ),
+    ({"optimizer": "adamw"}, torch.optim.AdamW),
+    ({"optimizer": "adamw", "lr": 0.01, "weight_decay": 0}, lambda p: torch.optim.AdamW(p, 0.01, weight_decay=0)),
+]
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("f64", 1e-11), ("f32", 2e-5)])
+@pytest.mark.parametrize(("settings", "make_optimizer"), OPTIMIZERS)
+def test_optimizer_follows_for_100_steps(settings, make_optimizer, precision, limit):
+    layers = [{"type": "dense", "units": 13}, {"type": "tanh"}, {"type": "dropout"}, {"type": "dense", "units": 3}]
+    description = {"input": [7], "layers": layers, "loss": "mse", "train": settings}
+    assert max(train_both(description, precision, make_optimizer, 100, 16)) < limit
+
+
+@pytest.mark.parametrize("precision", wick.PRECISIONS)
+@pytest.mark.parametrize("name", ["mlp-tiny", "mlp-mnist"])
+def test_benchmark_loss_follows_for_50_steps(name, precision):
+    spec = json.loads((wick.ROOT / "bench/workloads.json").read_text())[name]
+    description = mlp(spec["widths"], {"xent": "cross_entropy", "mse": "mse"}[spec["loss"]])
+    gap, _ = train_both(description, precision, torch.optim.AdamW, 50, spec["batch"])
+    assert gap < {"f64": 1e-10, "f32": 1e-3, "bf16": 2e-2}[precision]
