@@ -11,7 +11,10 @@
     X(GELU, INPUT)        \
     X(GELU_TANH, INPUT)
 
-#define ARITHMETIC(X) X(COPY) X(AFFINE) X(ADD) X(SUBTRACT) X(MULTIPLY) X(DIVIDE)
+/* clang-format off */
+#define ARITHMETIC(X) \
+    X(COPY) X(AFFINE) X(ADD) X(SUBTRACT) X(MULTIPLY) X(DIVIDE)
+/* clang-format on */
 
 typedef enum {
 #define X(name) FN_##name,

@@ -32,7 +32,8 @@ static void insert_column_sums(program *p, const target *t) {
         /* Before the updates, so that they join the weight gradients' launch. */
         for (op *tally = o; o->kind >= OP_COLLECT && !has_summed_losses && tally < old.items + old.count; tally++)
             for (int i = 0; tally->kind == OP_TALLY && i < 2; i++)
-                if (value_of(p, tally->in[i])->rows > TALLY_ROWS_LIMIT) tally->in[i] = program_column_sums(p, tally->in[i]);
+                if (value_of(p, tally->in[i])->rows > TALLY_ROWS_LIMIT)
+                    tally->in[i] = program_column_sums(p, tally->in[i]);
         has_summed_losses |= o->kind >= OP_COLLECT;
         if (o->kind == OP_OUTER && o->out[1] && uses_library(p, o, t)) {
             program_emit(p, (op){OP_COLUMN_SUMS, {o->in[0]}, .out = {o->out[1]}});

@@ -7,19 +7,19 @@
 
 #include <cuda.h>
 
-#define DRIVER_FUNCTIONS(X)                                                                                            \
-    X(cuInit)                                                                                                          \
-    X(cuDriverGetVersion) X(cuGetErrorString) X(cuDeviceGetCount) X(cuDeviceGet) X(cuDeviceGetName)                    \
-        X(cuDeviceGetAttribute) X(cuDeviceGetPCIBusId) X(cuDevicePrimaryCtxRetain) X(cuCtxGetCurrent)                  \
-            X(cuCtxGetDevice) X(cuCtxPushCurrent) X(cuCtxPopCurrent) X(cuThreadExchangeStreamCaptureMode)              \
-                X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize) X(cuStreamIsCapturing) X(cuStreamGetCtx)   \
-                    X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventSynchronize) X(cuMemPoolCreate)       \
-                        X(cuMemPoolSetAttribute) X(cuMemAllocFromPoolAsync) X(cuMemFreeAsync) X(cuMemAlloc)            \
-                            X(cuMemFree) X(cuMemHostAlloc) X(cuMemFreeHost) X(cuMemsetD8Async) X(cuMemcpyHtoDAsync)    \
-                                X(cuMemcpyDtoHAsync) X(cuMemcpyDtoDAsync) X(cuMemcpy2DAsync) X(cuPointerGetAttributes) \
-                                    X(cuFuncSetAttribute) X(cuFuncGetAttribute) X(cuLaunchKernelEx) X(cuGraphCreate)   \
-                                        X(cuGraphDestroy) X(cuGraphAddKernelNode) X(cuGraphAddDependencies_v2)         \
-                                            X(cuGraphInstantiate) X(cuGraphLaunch) X(cuGraphExecDestroy)
+/* clang-format off */
+#define DRIVER_FUNCTIONS(X) \
+    X(cuInit) X(cuDriverGetVersion) X(cuGetErrorString) X(cuDeviceGetCount) X(cuDeviceGet) X(cuDeviceGetName) \
+    X(cuDeviceGetAttribute) X(cuDeviceGetPCIBusId) X(cuDevicePrimaryCtxRetain) X(cuCtxGetCurrent) X(cuCtxGetDevice) \
+    X(cuCtxPushCurrent) X(cuCtxPopCurrent) X(cuThreadExchangeStreamCaptureMode) X(cuStreamCreate) X(cuStreamDestroy) \
+    X(cuStreamSynchronize) X(cuStreamIsCapturing) X(cuStreamGetCtx) X(cuEventCreate) X(cuEventDestroy) \
+    X(cuEventRecord) X(cuEventSynchronize) X(cuMemPoolCreate) X(cuMemPoolSetAttribute) X(cuMemAllocFromPoolAsync) \
+    X(cuMemFreeAsync) X(cuMemAlloc) X(cuMemFree) X(cuMemHostAlloc) X(cuMemFreeHost) X(cuMemsetD8Async) \
+    X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) X(cuMemcpyDtoDAsync) X(cuMemcpy2DAsync) X(cuPointerGetAttributes) \
+    X(cuFuncSetAttribute) X(cuFuncGetAttribute) X(cuLaunchKernelEx) X(cuGraphCreate) X(cuGraphDestroy) \
+    X(cuGraphAddKernelNode) X(cuGraphAddDependencies_v2) X(cuGraphInstantiate) X(cuGraphLaunch) \
+    X(cuGraphExecDestroy)
+/* clang-format on */
 
 /* A member for a function of a library that is opened at run time. The name is expanded first, as the header maps
  * many to a versioned one. */

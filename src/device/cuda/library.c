@@ -8,11 +8,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define LIBRARY_FUNCTIONS(X)                                                                                           \
-    X(cublasLtCreate)                                                                                                  \
-    X(cublasLtDestroy) X(cublasLtGetStatusString) X(cublasLtMatmulDescInit_internal) X(cublasLtMatmulDescSetAttribute) \
-        X(cublasLtMatrixLayoutInit_internal) X(cublasLtMatmulPreferenceInit_internal)                                  \
-            X(cublasLtMatmulPreferenceSetAttribute) X(cublasLtMatmulAlgoGetHeuristic) X(cublasLtMatmul)
+/* clang-format off */
+#define LIBRARY_FUNCTIONS(X) \
+    X(cublasLtCreate) X(cublasLtDestroy) X(cublasLtGetStatusString) X(cublasLtMatmulDescInit_internal) \
+    X(cublasLtMatmulDescSetAttribute) X(cublasLtMatrixLayoutInit_internal) X(cublasLtMatmulPreferenceInit_internal) \
+    X(cublasLtMatmulPreferenceSetAttribute) X(cublasLtMatmulAlgoGetHeuristic) X(cublasLtMatmul)
+/* clang-format on */
 
 static struct { LIBRARY_FUNCTIONS(FUNCTION_MEMBER) } lt;
 static bool is_loaded;

@@ -53,5 +53,7 @@ FORMULA real apply_function(function f, real a, real b, real scalar0, real scala
 
 /* Expands FUNCTION_CASE(FN_...) for every function, so that a switch can stand outside a loop. */
 #define ARITHMETIC_CASE(name) FUNCTION_CASE(FN_##name)
-#define ACTIVATION_CASES(name, source) FUNCTION_CASE(FN_##name) FUNCTION_CASE(FN_##name##_SLOPE)
+#define ACTIVATION_CASES(name, source) \
+    FUNCTION_CASE(FN_##name)           \
+    FUNCTION_CASE(FN_##name##_SLOPE)
 #define ALL_FUNCTION_CASES ARITHMETIC(ARITHMETIC_CASE) ACTIVATIONS(ACTIVATION_CASES)
