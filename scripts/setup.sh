@@ -27,7 +27,7 @@ install_packages() {
 install_build_packages() {
   local packages=(gcc g++ make cmake pkg-config libhdf5-dev libjansson-dev zlib1g-dev)
   [[ $(uname -m) != x86_64 ]] || packages+=(libxsmm-dev)
-  install_packages "${packages[@]}" "$@"
+  install_packages "${packages[@]}"
 }
 
 # Prints the path of a Python that has the modules, making a virtual environment for them if it must.
