@@ -82,10 +82,62 @@ static void make_mlp(workload *w, json_t *spec, wick_type input_type) {
     make_teacher_data(w, WICK_SHAPE(member(spec, "samples"), inputs), input_type, outputs, regression);
 }
 
+static wick_node add_cnn_layer(wick_graph *g, wick_node x, json_t *layer) {
+    json_t *kind = json_array_get(layer, 0), *first = json_array_get(layer, 1);
+    if (is_text(kind, "relu")) return wick_relu(g, x);
+    if (is_text(kind, "flatten")) return wick_flatten(g, x);
+    if (is_text(kind, "dropout")) return wick_dropout(g, x, json_number_value(first));
+    if (is_text(kind, "dense")) return wick_dense(g, x, positive(first, "width"), NULL);
+    if (is_text(kind, "maxpool")) return wick_maxpool(g, x, positive(first, "window"), NULL);
+    if (!is_text(kind, "conv")) quit(EXIT_FAILURE, "a workload has an unknown layer");
+    wick_conv_options options = {.stride = positive(json_array_get(layer, 3), "stride"),
+                                 .padding = json_integer_value(json_array_get(layer, 4))};
+    return wick_conv2d(g, x, positive(first, "filters"), positive(json_array_get(layer, 2), "kernel"), &options);
+}
+
+static wick_node add_cnn(wick_graph *g, wick_node x, json_t *spec) {
+    size_t index;
+    json_t *layer;
+    json_array_foreach (json_object_get(spec, "layers"), index, layer) x = add_cnn_layer(g, x, layer);
+    return x;
+}
+
+static wick_node conv_and_norm(wick_graph *g, wick_node x, int64_t width, int64_t kernel, int64_t stride) {
+    return wick_batchnorm(g,
+                          wick_conv2d(g, x, width, kernel,
+                                      &(wick_conv_options){.no_bias = true, .stride = stride, .padding = kernel / 2}),
+                          NULL);
+}
+
+static wick_node add_resnet(wick_graph *g, wick_node x, json_t *spec) {
+    json_t *widths = json_object_get(spec, "widths");
+    x = wick_relu(g, conv_and_norm(g, x, positive(json_array_get(widths, 0), "width"), 3, 1));
+    for (size_t stage = 0; stage < json_array_size(widths); stage++)
+        for (int64_t block = 0; block < member(spec, "blocks"); block++) {
+            int64_t width = positive(json_array_get(widths, stage), "width"), stride = stage && !block ? 2 : 1;
+            wick_node skipped = stride == 1 ? x : conv_and_norm(g, x, width, 1, stride);
+            x = wick_relu(g, conv_and_norm(g, x, width, 3, stride));
+            x = wick_relu(g, wick_add(g, conv_and_norm(g, x, width, 3, 1), skipped));
+        }
+    return wick_dense(g, wick_global_avgpool(g, x), member(spec, "classes"), NULL);
+}
+
+static void make_image_classifier(workload *w, json_t *spec, wick_type input_type,
+                                  wick_node (*add_layers)(wick_graph *, wick_node, json_t *)) {
+    int64_t image[3];
+    for (size_t i = 0; i < 3; i++) image[i] = positive(json_array_get(json_object_get(spec, "image"), i), "image");
+    wick_node scores = add_layers(w->graph, wick_input(w->graph, "x", WICK_SHAPE(image[0], image[1], image[2])), spec);
+    wick_cross_entropy(w->graph, scores, wick_labels(w->graph, "y"), NULL);
+    make_teacher_data(w, WICK_SHAPE(member(spec, "samples"), image[0], image[1], image[2]), input_type,
+                      member(spec, "classes"), false);
+}
+
 bool workload_make(workload *w, json_t *spec, wick_type input_type) {
     *w = (workload){wick_graph_new(), .batch = member(spec, "batch")};
     json_t *family = json_object_get(spec, "family");
     if (is_text(family, "mlp")) make_mlp(w, spec, input_type);
+    if (is_text(family, "cnn")) make_image_classifier(w, spec, input_type, add_cnn);
+    if (is_text(family, "resnet")) make_image_classifier(w, spec, input_type, add_resnet);
     return w->arrays[0].data != NULL;
 }
 

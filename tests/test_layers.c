@@ -12,24 +12,31 @@ typedef struct {
     const char *name;
     char *description;
     int64_t samples, classes;
+    bool has_kinks; /* at values that are not exact in every precision */
 } trial;
 
 static int64_t pick(const int64_t *choices, int count) { return choices[random_below(count)]; }
 
-/* "$A" to "$C" are widths, "$S" to "$U" short axes, and "$V" and "$W" too wide for a chain. "$C" is also the classes.
- */
+static int64_t random_size(char letter) {
+    static const int64_t widths[] = {1, 3, 8, 17, 32, 50, 64, 129}, channels[] = {6, 16, 20, 32, 64};
+    if (letter <= 'C') return pick(widths, COUNT_OF(widths));
+    if (letter == 'D') return 1 + random_below(4);
+    if (letter <= 'F') return pick(channels, COUNT_OF(channels));
+    if (letter <= 'I') return 7 + random_below(20);
+    return letter <= 'U' ? 1 + random_below(8) : 210 + random_below(400);
+}
+
+/* "$A" to "$C" are widths, "$D" to "$F" channels, "$H" and "$I" an image's sides, "$S" to "$U" short axes, and "$V" and
+ * "$W" too wide for a chain. "$C" is also the classes. */
 static trial make_trial(const char *name, json_t *row, int number) {
-    static const int64_t widths[] = {1, 3, 8, 17, 32, 50, 64, 129}, batches[] = {1, 2, 16, 33, 127, 129, 257};
+    static const int64_t batches[] = {1, 2, 16, 33, 127, 129, 257};
     int64_t sizes[26];
-    for (int i = 0; i < 26; i++)
-        sizes[i] = i < 3           ? pick(widths, COUNT_OF(widths))
-                   : i < 'V' - 'A' ? 1 + random_below(8)
-                                   : 210 + random_below(400);
+    for (int i = 0; i < 26; i++) sizes[i] = random_size((char)('A' + i));
     sizes[2] += sizes[2] == 1;
     json_t *own = json_object_get(row, "batches");
     trial t = {name, json_dumps(json_object_get(row, "model"), 0),
                own ? json_integer_value(json_array_get(own, (size_t)number)) : pick(batches, COUNT_OF(batches)),
-               sizes[2]};
+               sizes[2], json_object_get(row, "kinks") != NULL};
     for (char *at = t.description; (at = strstr(at, "\"$"));) {
         char digits[8];
         snprintf(digits, sizeof digits, "%4d", (int)sizes[at[2] - 'A']);
@@ -97,6 +104,9 @@ static double root_mean_square(numbers all) {
 static void compare(const trial *t, const wick_model *model, wick_model_options options, int result, numbers got,
                     numbers wanted) {
     double limit = options.precision == WICK_F64 ? 1e-11 : options.precision == WICK_F32 ? 3e-5 : 4e-2;
+    /* docs/training.md says why a gradient then moves by the root of the rounding error. */
+    if (t->has_kinks && result >= INPUT_GRADIENT && options.precision != WICK_F64)
+        limit = options.precision == WICK_F32 ? 1e-2 : 0.5;
     int pieces = result >= GRADIENTS ? info_of(model).parameters : 1;
     for (int64_t piece = 0, first = 0, count; piece < pieces; piece++, first += count) {
         wick_item item =

@@ -16,6 +16,7 @@
 #include <wick/data.h>
 #include <wick/gradcheck.h>
 #include <wick/graph.h>
+#include <wick/image_layers.h>
 #include <wick/layers.h>
 #include <wick/model.h>
 #include <wick/optimizer.h>

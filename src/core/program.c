@@ -36,6 +36,14 @@ const char *op_name(const op *o) {
                                         [OP_POINT_LOSS] = "point_loss",
                                         [OP_PRODUCT] = "product",
                                         [OP_RESHAPE] = "reshape",
+                                        [OP_CONV] = "conv",
+                                        [OP_POOL] = "pool",
+                                        [OP_SHIFT] = "shift",
+                                        [OP_MOMENTS] = "moments",
+                                        [OP_COEFFICIENTS] = "coefficients",
+                                        [OP_NORMALIZE] = "normalize",
+                                        [OP_CONV_OUTER] = "conv_outer",
+                                        [OP_BLEND] = "blend",
                                         [OP_OUTER] = "outer",
                                         [OP_COLUMN_SUMS] = "column_sums",
                                         [OP_COLLECT] = "collect",
@@ -123,6 +131,11 @@ value_id program_columns(program *p, value_id a, value_id b, int64_t first, int6
 
 value_id program_column_sums(program *p, value_id x) {
     return program_emit(p, (op){OP_COLUMN_SUMS, {x}, .out = {program_exact_value(p, 1, value_of(p, x)->cols)}});
+}
+
+value_id program_moments(program *p, value_id x, value_id gradient, value_id coefficients, int64_t sets) {
+    value_id moments = program_exact_value(p, sets * MOMENT_ROWS, value_of(p, x)->cols);
+    return program_emit(p, (op){OP_MOMENTS, {x, gradient, coefficients}, {moments}, .index = (int)sets});
 }
 
 void program_index(program *p) {

@@ -6,6 +6,7 @@
 #include "core/basics.h"
 #include "core/controls.h"
 #include "core/functions.h"
+#include "core/norms.h"
 
 #include <wick/base.h>
 
@@ -31,6 +32,7 @@ typedef struct {
     int64_t rows, cols;
     int64_t stride; /* elements from one row to the next */
     int64_t parts;  /* matrices that follow one another and stand for their sum */
+    int64_t taps;   /* of a convolution's weights: the rows for each output channel; else 0 */
     wick_type type;
     bool type_is_fixed; /* else the planner may store it in 16 bits */
     bool watched;       /* whoever stores it raises the alarm at a large or non-finite element */
@@ -66,17 +68,63 @@ typedef enum {
      * in1 is (inner, cols), or (cols, inner) with `transposed`. */
     OP_PRODUCT,
 
-    OP_RESHAPE,     /* out0 = in0's elements in the same order */
+    OP_RESHAPE, /* out0 = in0's elements in the same order */
+    /* Images are (batch * height * width, channels). The op's `window` relates a large image to a small one. */
+    OP_CONV,  /* out0 = the small image from the large in0, or the reverse with `transposed`; see conv_operand */
+    OP_POOL,  /* the same for each channel alone, by the pooling `variant`, times scalar0; a maximum's [out1] and, if
+               * transposed, [in1] say where in the window it was */
+    OP_SHIFT, /* moves each image by up to the window's padding and, with `variant`, flips half, by stream `index` */
+
+    /* Normalisation works on `index` sets of rows: the whole batch, or each sample. */
+    OP_MOMENTS,      /* out0 = the statistics of each part of each set of in0: see moment_row. With a gradient [in1] and
+                      * the coefficients [in2], those of the backward pass */
+    OP_COEFFICIENTS, /* out0 = each set's coefficient_rows; see norm_operand */
+    OP_NORMALIZE,    /* out0 = the function `variant` of (in0 - centre) * scale + shift + [in2] * weight, with the
+                      * coefficients in1 */
+
+    OP_CONV_OUTER,  /* out0 = the gradient of a convolution's weights from the small in0 and the large in1, and [out1]
+                     * = in0's column sums */
     OP_OUTER,       /* out0 = in0^T * in1, and [out1] = in0's column sums: the gradients of a weight and a bias */
     OP_COLUMN_SUMS, /* out0 = in0's column sums */
     OP_COLLECT,     /* out0 = the sum of in0's parts + [in1]; raises the alarm unless it is finite */
     OP_UPDATE,      /* optimizer `index` applies the gradient in0 to the weights out0, unless the alarm is raised */
-    OP_PACK,        /* refreshes the packed form of the weights out0 */
-    OP_TALLY,       /* adds scalar0 * sum(in0) to the run's loss, and sum([in1]) of scalar1 labels to its hits */
-    OP_FINISH       /* records the program's summary: tallies, update counts and a fault */
+    OP_BLEND, /* moves the weights out0 a share scalar0 of the way to in0, unless the alarm is raised; after [in1] */
+    OP_PACK,  /* refreshes the packed form of the weights out0 */
+    OP_TALLY, /* adds scalar0 * sum(in0) to the run's loss, and sum([in1]) of scalar1 labels to its hits */
+    OP_FINISH /* records the program's summary: tallies, update counts and a fault */
 } op_kind;
 
-enum { OP_INPUTS = 4, OP_OUTPUTS = 3 };
+enum { OP_INPUTS = 9, OP_OUTPUTS = 4, ROW_OP_INPUTS = 4, ROW_OP_OUTPUTS = 3 };
+
+/* A convolution's first four inputs and two outputs are a product's. The rest come from fusion on a GPU. */
+typedef enum {
+    CONV_ADDEND = 4,      /* is added before the function */
+    CONV_COEFFICIENTS,    /* normalise the sums before that; or, with the next, are OP_MOMENTS' */
+    CONV_NORMALIZED,      /* CONV_MOMENTS are of the backward pass, for this value and the gradient out0 */
+    CONV_IN_COEFFICIENTS, /* in0 first goes through OP_NORMALIZE with these and the function `in_function` */
+    CONV_IN_ADDEND,       /* and this */
+    CONV_MOMENTS = 2,     /* an output; or where the maxima were, if out0 is pooled */
+    CONV_IN_RESULT        /* an output: what that OP_NORMALIZE gave */
+} conv_operand;
+
+typedef enum { POOL_SUM, POOL_MAX } pooling;
+
+/* Along one axis, the small image's place i reads the large one's i * stride + tap * dilation - padding. */
+typedef struct {
+    int32_t large, small, kernel, stride, padding, dilation;
+} window_axis;
+
+typedef struct {
+    window_axis axis[2]; /* height, width */
+    int32_t groups;
+    int32_t pool[2]; /* of a convolution: its results are max-pooled in windows that do not overlap; else 0 */
+    int32_t in_function;
+} window;
+
+static inline int64_t window_taps(const window *w) { return (int64_t)w->axis[0].kernel * w->axis[1].kernel; }
+static inline int64_t window_pixels(const window *w, bool large) {
+    return large ? (int64_t)w->axis[0].large * w->axis[1].large : (int64_t)w->axis[0].small * w->axis[1].small;
+}
 
 typedef struct {
     op_kind kind;
@@ -84,6 +132,7 @@ typedef struct {
     int variant, index;
     bool transposed;
     double scalar[2];
+    window window;
 } op;
 
 /* Building never fails on the spot: without memory it sets `failed` and hands out value 0. */
@@ -107,6 +156,11 @@ static inline int64_t value_row_bytes(const value *v) { return v->stride * (int6
 static inline int64_t value_bytes(const value *v) { return v->parts * v->rows * value_row_bytes(v); }
 static inline bool op_is_row_wise(const op *o) { return o->kind >= OP_LOAD && o->kind <= OP_PRODUCT; }
 static inline bool op_is_loss(const op *o) { return o->kind == OP_CROSS_ENTROPY || o->kind == OP_POINT_LOSS; }
+/* Whether a product reads its input `index` on tensor cores. */
+static inline bool op_multiplies(const op *o, int index) {
+    return index < 2 &&
+           (o->kind == OP_PRODUCT || o->kind == OP_OUTER || o->kind == OP_CONV || o->kind == OP_CONV_OUTER);
+}
 /* The rows that a row op works on. */
 int64_t op_rows(const program *p, const op *o);
 const char *op_name(const op *o);
@@ -128,6 +182,9 @@ value_id program_reshape(program *p, value_id x, int64_t rows, int64_t cols);
 value_id program_columns(program *p, value_id a, value_id b, int64_t first, int64_t count);
 /* One row that holds the sums of x's columns. */
 value_id program_column_sums(program *p, value_id x);
+
+/* Appends an OP_MOMENTS. The planner decides on its parts. */
+value_id program_moments(program *p, value_id x, value_id gradient, value_id coefficients, int64_t sets);
 
 /* Drops removed ops and notes who writes and reads each value. */
 void program_index(program *p);

@@ -53,22 +53,76 @@ static value_id second_operand_gradient(program *p, const op *o, value_id gradie
     }
 }
 
+/* `outer` has its operands, and sums the gradient's columns on the way if `gives_bias`. */
+static void back_to_parameters(backward_walk *walk, const op *o, value_id gradient, op outer, bool gives_bias) {
+    program *p = walk->program;
+    value_id weights = o->in[1], bias = o->in[2];
+    if (wants(walk, weights)) {
+        outer.out[0] = program_exact_value(p, value_of(p, weights)->rows, value_of(p, weights)->cols);
+        if (gives_bias && wants(walk, bias)) outer.out[1] = program_exact_value(p, 1, value_of(p, bias)->cols);
+        backward_add(walk, weights, program_emit(p, outer));
+    }
+    if (wants(walk, bias)) backward_add(walk, bias, outer.out[1] ? outer.out[1] : program_column_sums(p, gradient));
+}
+
 static void back_through_product(backward_walk *walk, const op *o, value_id gradient) {
     program *p = walk->program;
-    value_id x = o->in[0], weights = o->in[1], bias = o->in[2];
-    if (wants(walk, weights)) {
-        op outer = {OP_OUTER, .in = {gradient, x}};
-        outer.out[0] = program_exact_value(p, value_of(p, weights)->rows, value_of(p, weights)->cols);
-        if (wants(walk, bias)) outer.out[1] = program_exact_value(p, 1, value_of(p, bias)->cols);
-        backward_add(walk, weights, program_emit(p, outer));
-        if (outer.out[1]) backward_add(walk, bias, outer.out[1]);
-    } else if (wants(walk, bias)) {
-        backward_add(walk, bias, program_column_sums(p, gradient));
-    }
+    value_id x = o->in[0], weights = o->in[1];
+    back_to_parameters(walk, o, gradient, (op){OP_OUTER, .in = {gradient, x}}, true);
     if (wants(walk, x)) {
         op product = {OP_PRODUCT, {gradient, weights}, {program_value_like(p, x)}, .transposed = !o->transposed};
         backward_add(walk, x, program_emit(p, product));
     }
+}
+
+/* A transposed convolution's input is the small image, so its operands swap. */
+static void back_through_conv(backward_walk *walk, const op *o, value_id gradient) {
+    program *p = walk->program;
+    value_id x = o->in[0], weights = o->in[1];
+    if (wants(walk, x))
+        backward_add(walk, x,
+                     program_emit(p, (op){OP_CONV,
+                                          {gradient, weights},
+                                          {program_value_like(p, x)},
+                                          .transposed = !o->transposed,
+                                          .window = o->window}));
+    op outer = {OP_CONV_OUTER, {o->transposed ? x : gradient, o->transposed ? gradient : x}, .window = o->window};
+    back_to_parameters(walk, o, gradient, outer, !o->transposed);
+}
+
+/* The other way through the same window, or the same draws. */
+static void back_in_reverse(backward_walk *walk, const op *o, value_id gradient) {
+    op reverse = *o;
+    reverse.transposed = !o->transposed;
+    reverse.in[0] = gradient;
+    reverse.in[1] = o->out[1];
+    reverse.out[0] = program_value_like(walk->program, o->in[0]);
+    reverse.out[1] = 0;
+    backward_add(walk, o->in[0], program_emit(walk->program, reverse));
+}
+
+/* Covers the ops that made the coefficients too. */
+static void back_through_norm(backward_walk *walk, const op *o, value_id gradient) {
+    program *p = walk->program;
+    value_id x = o->in[0];
+    op forward = *program_producer(p, o->in[1]), slope = {OP_COEFFICIENTS, .index = o->index, .window = forward.window};
+    slope.variant = forward.variant == NORM_MEASURED ? NORM_MEASURED_SLOPE : NORM_GIVEN_SLOPE;
+    slope.in[NORM_MOMENTS] = program_moments(p, x, gradient, o->in[1], o->index);
+    slope.in[NORM_FORWARD] = o->in[1];
+    slope.out[0] = program_exact_value(p, (int64_t)o->index * COEFFICIENT_ROWS, value_of(p, x)->cols);
+    for (int i = 1; i <= 2; i++) {
+        value_id parameter = forward.in[i == 1 ? NORM_BIAS : NORM_WEIGHT];
+        if (!wants(walk, parameter)) continue;
+        slope.out[i] = program_exact_value(p, 1, value_of(p, x)->cols);
+        if (slope.out[i]) value_of(p, slope.out[i])->parts = o->index;
+        backward_add(walk, parameter, slope.out[i]);
+    }
+    program_emit(p, slope);
+    if (wants(walk, x))
+        backward_add(
+            walk, x,
+            program_emit(
+                p, (op){OP_NORMALIZE, {x, slope.out[0], gradient}, {program_value_like(p, x)}, .index = o->index}));
 }
 
 /* The gradient of the loss's rows is `row_gradient` if there is one, times `scale`. */
@@ -91,13 +145,11 @@ static void back_through(backward_walk *walk, const op *o, value_id gradient) {
         if (wants(walk, a)) backward_add(walk, a, first_operand_gradient(p, o, gradient));
         if (wants(walk, b)) backward_add(walk, b, second_operand_gradient(p, o, gradient));
         break;
-    case OP_DROPOUT: {
-        op same_mask = *o;
-        same_mask.in[0] = gradient;
-        same_mask.out[0] = program_value_like(p, a);
-        backward_add(walk, a, program_emit(p, same_mask));
-        break;
-    }
+    case OP_DROPOUT:
+    case OP_POOL:
+    case OP_SHIFT: back_in_reverse(walk, o, gradient); break;
+    case OP_CONV: back_through_conv(walk, o, gradient); break;
+    case OP_NORMALIZE: back_through_norm(walk, o, gradient); break;
     case OP_COLUMNS:
         if (wants(walk, a)) backward_add(walk, a, program_columns(p, gradient, 0, 0, cols));
         if (wants(walk, b)) backward_add(walk, b, program_columns(p, gradient, 0, cols, value_of(p, b)->cols));

@@ -30,7 +30,8 @@ static wick_status read_node_names(const wick_graph *graph, const json_t *names,
     return WICK_OK;
 }
 
-static wick_status add_layer_from(wick_graph *graph, const layer_type *type, json_t *entry, void *config) {
+static wick_status add_layer_from(wick_graph *graph, const layer_type *type, json_t *entry, wick_node previous,
+                                  void *config) {
     static const char *const common_keys[] = {"type", "name", "from", "share", "loss_weight", NULL};
     fields_set_fallbacks(type->fields, config);
     TRY(fields_from_json(type->fields, entry, common_keys, config));
@@ -39,7 +40,7 @@ static wick_status add_layer_from(wick_graph *graph, const layer_type *type, jso
     if (name && !json_is_string(name)) return REFUSE("name: expected text in quotes");
     if (weight && !json_is_number(weight)) return REFUSE("loss_weight: expected a number");
 
-    wick_node inputs[MAX_NODE_INPUTS] = {last_node(graph)}, owner = {0};
+    wick_node inputs[MAX_NODE_INPUTS] = {previous}, owner = {0};
     int count = type->max_inputs ? 1 : 0;
     if (count && !graph->nodes.count) return REFUSE("there is nothing for it to read; give the model an \"input\"");
     wick_status status = from ? read_node_names(graph, from, inputs, &count) : WICK_OK;
@@ -52,7 +53,7 @@ static wick_status add_layer_from(wick_graph *graph, const layer_type *type, jso
     return graph_status(graph);
 }
 
-static wick_status read_layer(wick_graph *graph, json_t *entry) {
+static wick_status read_single_layer(wick_graph *graph, json_t *entry, wick_node previous) {
     int index;
     if (!json_is_object(entry)) return REFUSE("expected an object such as {\"type\": \"relu\"}");
     wick_status status = json_choice(json_object_get(entry, "type"), layer_names, &index);
@@ -60,19 +61,55 @@ static wick_status read_layer(wick_graph *graph, json_t *entry) {
     const layer_type *type = layer_types[index];
     void *config = calloc(1, type->config_size + 1);
     if (!config) return NO_MEMORY();
-    status = add_layer_from(graph, type, entry, config);
+    status = add_layer_from(graph, type, entry, previous, config);
     fields_release(type->fields, config);
     free(config);
     return status;
 }
 
-static wick_status read_layers(wick_graph *graph, json_t *layers) {
-    if (!json_is_array(layers)) return REFUSE("\"layers\" must be a list");
+static wick_status read_layers(wick_graph *graph, json_t *layers, const char *key, wick_node *flow, int depth);
+
+static wick_status read_repeat(wick_graph *graph, json_t *entry, wick_node *flow, int depth) {
+    static const field times_field[] = {{"times", FIELD_INTEGER, 0, 1, MAX_NODES, .required = true}, {0}};
+    int64_t times = 0;
+    TRY(fields_from_json(times_field, entry, (const char *const[]){"type", "layers", NULL}, &times));
+    TRY(fields_check(times_field, &times));
+    if (!json_array_size(json_object_get(entry, "layers"))) return REFUSE("\"layers\" must be a list of one or more");
+    while (times--) TRY(read_layers(graph, json_object_get(entry, "layers"), "layers", flow, depth));
+    return WICK_OK;
+}
+
+/* The shortcut comes first, so that the sum can be fused into the end of the main path. */
+static wick_status read_residual(wick_graph *graph, json_t *entry, wick_node *flow, int depth) {
+    TRY(fields_from_json(NULL, entry, (const char *const[]){"type", "layers", "shortcut", "name", NULL}, NULL));
+    json_t *shortcut = json_object_get(entry, "shortcut"), *name = json_object_get(entry, "name");
+    wick_node skipped = *flow;
+    if (shortcut) TRY(read_layers(graph, shortcut, "shortcut", &skipped, depth));
+    TRY(read_layers(graph, json_object_get(entry, "layers"), "layers", flow, depth));
+    *flow = wick_add(graph, *flow, skipped);
+    if (name) wick_name(graph, *flow, json_string_value(name));
+    return graph_status(graph);
+}
+
+/* `flow` is what the next layer reads. */
+static wick_status read_entry(wick_graph *graph, json_t *entry, wick_node *flow, int depth) {
+    const char *type = json_string_value(json_object_get(entry, "type"));
+    if (type && !strcmp(type, "repeat")) return read_repeat(graph, entry, flow, depth + 1);
+    if (type && !strcmp(type, "residual")) return read_residual(graph, entry, flow, depth + 1);
+    TRY(read_single_layer(graph, entry, *flow));
+    *flow = last_node(graph);
+    return WICK_OK;
+}
+
+static wick_status read_layers(wick_graph *graph, json_t *layers, const char *key, wick_node *flow, int depth) {
+    enum { MAX_DEPTH = 16 };
+    if (depth > MAX_DEPTH) return REFUSE("blocks may be nested up to %d deep", MAX_DEPTH);
+    if (!json_is_array(layers)) return REFUSE("\"%s\" must be a list", key);
     size_t index;
     json_t *entry;
     json_array_foreach (layers, index, entry) {
-        wick_status status = read_layer(graph, entry);
-        if (status) return FAIL_WITHIN(status, "layers[%zu]", index);
+        wick_status status = read_entry(graph, entry, flow, depth);
+        if (status) return FAIL_WITHIN(status, "%s[%zu]", key, index);
     }
     return WICK_OK;
 }
@@ -97,7 +134,7 @@ static wick_status read_loss(wick_graph *graph, json_t *name) {
         wick_input(graph, "y", node_at(graph, prediction.id - 1)->shape);
     TRY(graph_status(graph));
     json_t *entry = json_pack("{sO s[ss]}", "type", name, "from", predicted, "y");
-    wick_status status = entry ? read_layer(graph, entry) : NO_MEMORY();
+    wick_status status = entry ? read_single_layer(graph, entry, prediction) : NO_MEMORY();
     json_decref(entry);
     return status;
 }
@@ -130,7 +167,8 @@ static wick_status read_description(wick_graph *graph, json_t *root) {
     TRY(fields_from_json(input_field, root, keys, &shape));
     if (json_object_get(root, "input")) wick_input(graph, "x", shape);
     TRY(graph_status(graph));
-    TRY(read_layers(graph, json_object_get(root, "layers")));
+    wick_node flow = last_node(graph);
+    TRY(read_layers(graph, json_object_get(root, "layers"), "layers", &flow, 0));
     for (int i = 1; keys[i]; i++) {
         json_t *section = json_object_get(root, keys[i]);
         wick_status status = section ? readers[i](graph, section) : WICK_OK;

@@ -41,6 +41,9 @@ static wick_status check_field(const field *f, const void *config) {
     switch (f->kind) {
     case FIELD_INTEGER: return check_range(f, (double)*MEMBER(int64_t, config, f));
     case FIELD_NUMBER: return check_range(f, *MEMBER(double, config, f));
+    case FIELD_PAIR:
+        TRY(check_range(f, (double)MEMBER(int64_t, config, f)[0]));
+        return check_range(f, (double)MEMBER(int64_t, config, f)[1]);
     case FIELD_SHAPE: return shape_check(MEMBER(wick_shape, config, f));
     case FIELD_INIT: {
         const wick_init *init = MEMBER(wick_init, config, f);
@@ -86,7 +89,8 @@ void *fields_clone(const field *fields, const void *config, size_t size) {
 
 void fields_set_fallbacks(const field *fields, void *config) {
     for (const field *f = fields; f && f->key; f++) {
-        if (f->kind == FIELD_INTEGER) *MEMBER(int64_t, config, f) = (int64_t)f->fallback;
+        if (f->kind == FIELD_INTEGER || f->kind == FIELD_PAIR) *MEMBER(int64_t, config, f) = (int64_t)f->fallback;
+        if (f->kind == FIELD_PAIR) MEMBER(int64_t, config, f)[1] = (int64_t)f->fallback;
         if (f->kind == FIELD_NUMBER) *MEMBER(double, config, f) = f->fallback;
         if (f->kind == FIELD_FLAG) *MEMBER(bool, config, f) = f->fallback != 0;
         if (f->kind == FIELD_CHOICE) *MEMBER(int, config, f) = (int)f->fallback;
@@ -110,6 +114,25 @@ static wick_status read_integer(const json_t *json, int64_t *integer) {
     *integer = (int64_t)number;
     return WICK_OK;
 }
+
+static wick_status read_pair(const field *f, json_t *json, int64_t *pair) {
+    if (json_is_array(json) && json_array_size(json) != 2)
+        return REFUSE("expected one number, or two: [height, width]");
+    for (size_t i = 0; i < 2; i++) {
+        const json_t *item = json_is_array(json) ? json_array_get(json, i) : json;
+        bool may_be_same = f->low == WICK_SAME && json_is_string(item);
+        if (may_be_same && strcmp(json_string_value(item), "same") != 0)
+            return REFUSE("expected a whole number or \"same\"");
+        if (may_be_same)
+            pair[i] = WICK_SAME;
+        else
+            TRY(read_integer(item, &pair[i]));
+        if (!may_be_same && pair[i] < 0) return REFUSE("%lld is negative", (long long)pair[i]);
+    }
+    return WICK_OK;
+}
+
+static json_t *write_axis(int64_t number) { return number == WICK_SAME ? json_string("same") : json_integer(number); }
 
 static wick_status read_shape(const json_t *json, wick_shape *shape) {
     if (!json_is_array(json) || json_array_size(json) >= WICK_MAX_RANK)
@@ -152,6 +175,7 @@ static wick_status read_field(const field *f, json_t *json, void *config) {
         *MEMBER(bool, config, f) = json_is_true(json);
         return json_is_boolean(json) ? WICK_OK : REFUSE("expected true or false");
     case FIELD_CHOICE: return json_choice(json, f->choices, MEMBER(int, config, f));
+    case FIELD_PAIR: return read_pair(f, json, MEMBER(int64_t, config, f));
     case FIELD_SHAPE: return read_shape(json, MEMBER(wick_shape, config, f));
     case FIELD_INIT: return read_init(json, MEMBER(wick_init, config, f));
     case FIELD_NUMBERS: return read_numbers(json, MEMBER(number_list, config, f));
@@ -199,6 +223,8 @@ static json_t *write_field(const field *f, const void *config) {
     case FIELD_NUMBER: return json_real(*MEMBER(double, config, f));
     case FIELD_FLAG: return json_boolean(*MEMBER(bool, config, f));
     case FIELD_CHOICE: return json_string(f->choices[*MEMBER(int, config, f)]);
+    case FIELD_PAIR:
+        return json_pack("[oo]", write_axis(MEMBER(int64_t, config, f)[0]), write_axis(MEMBER(int64_t, config, f)[1]));
     case FIELD_SHAPE: {
         const wick_shape *shape = MEMBER(wick_shape, config, f);
         json = json_array();

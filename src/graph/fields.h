@@ -2,13 +2,14 @@
 #pragma once
 
 #include <jansson.h>
-#include <wick/layers.h>
+#include <wick/image_layers.h>
 
 typedef enum {
     FIELD_INTEGER, /* int64_t */
     FIELD_NUMBER,  /* double */
     FIELD_FLAG,    /* bool */
     FIELD_CHOICE,  /* int: an index into `choices` */
+    FIELD_PAIR,    /* int64_t[2]: one number for both axes, or a list. With a `low` of WICK_SAME, that is "same" */
     FIELD_SHAPE,   /* wick_shape */
     FIELD_INIT,    /* wick_init */
     FIELD_NUMBERS  /* number_list */

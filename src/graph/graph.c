@@ -115,8 +115,8 @@ wick_shape loss_shape(const wick_shape *prediction) {
     return shape;
 }
 
-wick_status node_infer(const node *n, const wick_shape *input_shapes, wick_shape *output) {
-    wick_status status = n->type->infer(&(layer_query){n->type, n->config, input_shapes, n->input_count}, output);
+wick_status node_infer(const node *n, const layer_query *query, wick_shape *output) {
+    wick_status status = n->type->infer(query, output);
     if (!status) status = shape_check(output);
     return status ? FAIL_WITHIN(status, "layer '%s'", n->name) : WICK_OK;
 }
@@ -181,7 +181,7 @@ static wick_status build_node(wick_graph *graph, node *n, const void *config, co
     if (status) return FAIL_WITHIN(status, "layer '%s'", n->name);
     n->config = fields_clone(n->type->fields, config, n->type->config_size);
     if (!n->config) return NO_MEMORY();
-    TRY(node_infer(n, shapes, &n->shape));
+    TRY(node_infer(n, &(layer_query){n->type, n->config, shapes, count}, &n->shape));
     status = attach_parameters(graph, n, shapes, owner);
     if (status) return FAIL_WITHIN(status, "layer '%s'", n->name);
     bool is_input = n->type->role == ROLE_INPUT || n->type->role == ROLE_LABELS;

@@ -17,7 +17,8 @@ typedef struct {
     const double *values; /* initial values, owned by the node's config */
     int64_t fan_in, fan_out;
     bool trainable;
-    bool packed; /* products read it */
+    bool packed;  /* products read it */
+    int64_t taps; /* of a convolution's weights */
     int node;
 } parameter;
 
@@ -30,6 +31,8 @@ typedef struct {
     const void *config;
     const wick_shape *inputs;
     int input_count;
+    int64_t batch; /* 0 while the graph is built */
+    bool training;
 } layer_query;
 
 /* What a layer is given to turn itself into ops. Gradients follow from the ops. */
@@ -38,9 +41,7 @@ typedef struct {
     program *program;
     const value_id *inputs, *parameters;
     wick_shape shape; /* of the output */
-    int64_t batch;
     int node;
-    bool training;
 } layer_call;
 
 typedef enum { ROLE_LAYER, ROLE_INPUT, ROLE_LABELS, ROLE_LOSS } layer_role;
@@ -114,8 +115,8 @@ wick_status graph_seal(wick_graph **copy, const wick_graph *graph);
 /* Marks everything that the marked nodes depend on. */
 void graph_mark_ancestors(const wick_graph *graph, bool *marked);
 
-/* Runs a node's shape rule on the shapes of all nodes, naming the layer in a refusal. */
-wick_status node_infer(const node *n, const wick_shape *input_shapes, wick_shape *output);
+/* Runs a node's shape rule , naming the layer in a refusal. */
+wick_status node_infer(const node *n, const layer_query *query, wick_shape *output);
 /* The shape rule of a layer whose inputs and output all have one shape. */
 wick_status infer_same_shape(const layer_query *query, wick_shape *output);
 /* The shape rule of a loss: its first input, with a last dimension of 1. */

@@ -35,7 +35,7 @@ static wick_status infer(const layer_query *query, wick_shape *output) {
 /* With the axis and all after it as columns, any concatenation is one of columns. */
 static value_id lower(const layer_call *call) {
     int64_t axis = axis_of(&call->query), width = 0;
-    int64_t rows = call->batch * (shape_size(&call->shape) / shape_size_from(&call->shape, axis));
+    int64_t rows = call->query.batch * (shape_size(&call->shape) / shape_size_from(&call->shape, axis));
     value_id joined = 0;
     for (int i = 0; i < call->query.input_count; i++) {
         int64_t cols = shape_size_from(&call->query.inputs[i], axis);

@@ -12,7 +12,7 @@ static wick_status infer(const layer_query *query, wick_shape *output) {
 
 static value_id lower(const layer_call *call) {
     program *p = call->program;
-    int64_t rows = matrix_rows(&call->shape, call->batch);
+    int64_t rows = matrix_rows(&call->shape, call->query.batch);
     value_id losses = program_exact_value(p, rows, 1), hits = program_exact_value(p, rows, 1);
     program_emit(p, (op){OP_CROSS_ENTROPY, {call->inputs[0], call->inputs[1]}, {0, losses, hits}, .index = call->node});
     return losses;

@@ -25,7 +25,7 @@ static int declare(const layer_query *query, parameter *parameters) {
 }
 
 static value_id lower(const layer_call *call) {
-    value_id y = program_value(call->program, matrix_rows(&call->shape, call->batch), shape_last(&call->shape));
+    value_id y = new_output(call);
     return program_emit(
         call->program,
         (op){OP_PRODUCT, {call->inputs[0], call->parameters[0], call->parameters[1]}, {y}, .transposed = true});

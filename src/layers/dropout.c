@@ -9,7 +9,7 @@ static const field fields[] = {{FIELD(dropout_config, rate, FIELD_NUMBER), 0, 1,
 static value_id lower(const layer_call *call) {
     double rate = ((const dropout_config *)call->query.config)->rate;
     value_id x = call->inputs[0];
-    if (!call->training || rate == 0) return x;
+    if (!call->query.training || rate == 0) return x;
     return program_emit(call->program, (op){OP_DROPOUT,
                                             {x},
                                             {program_value_like(call->program, x)},

@@ -3,26 +3,38 @@
 
 #include "graph/graph.h"
 
-#define LAYERS(X)    \
-    X(input)         \
-    X(labels)        \
-    X(dense)         \
-    X(relu)          \
-    X(leaky_relu)    \
-    X(sigmoid)       \
-    X(tanh)          \
-    X(swish)         \
-    X(gelu)          \
-    X(softmax)       \
-    X(flatten)       \
-    X(reshape)       \
-    X(add)           \
-    X(multiply)      \
-    X(concat)        \
-    X(dropout)       \
-    X(scale)         \
-    X(standardize)   \
-    X(cross_entropy) \
+#define LAYERS(X)       \
+    X(input)            \
+    X(labels)           \
+    X(dense)            \
+    X(conv1d)           \
+    X(conv2d)           \
+    X(conv_transpose1d) \
+    X(conv_transpose2d) \
+    X(maxpool)          \
+    X(avgpool)          \
+    X(global_avgpool)   \
+    X(upsample)         \
+    X(batchnorm)        \
+    X(groupnorm)        \
+    X(random_crop)      \
+    X(random_flip)      \
+    X(relu)             \
+    X(leaky_relu)       \
+    X(sigmoid)          \
+    X(tanh)             \
+    X(swish)            \
+    X(gelu)             \
+    X(softmax)          \
+    X(flatten)          \
+    X(reshape)          \
+    X(add)              \
+    X(multiply)         \
+    X(concat)           \
+    X(dropout)          \
+    X(scale)            \
+    X(standardize)      \
+    X(cross_entropy)    \
     X(mse)
 
 #define X(name) extern const layer_type name##_layer;
@@ -40,5 +52,9 @@ static inline int64_t matrix_rows(const wick_shape *shape, int64_t batch) {
 
 /* Gives a value the matrix form of the layer's output. */
 static inline value_id as_output(const layer_call *call, value_id x) {
-    return program_reshape(call->program, x, matrix_rows(&call->shape, call->batch), shape_last(&call->shape));
+    return program_reshape(call->program, x, matrix_rows(&call->shape, call->query.batch), shape_last(&call->shape));
+}
+
+static inline value_id new_output(const layer_call *call) {
+    return program_value(call->program, matrix_rows(&call->shape, call->query.batch), shape_last(&call->shape));
 }

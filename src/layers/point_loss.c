@@ -9,7 +9,7 @@ static wick_status infer(const layer_query *query, wick_shape *output) {
 }
 
 static value_id lower(const layer_call *call) {
-    value_id losses = program_exact_value(call->program, matrix_rows(&call->shape, call->batch), 1);
+    value_id losses = program_exact_value(call->program, matrix_rows(&call->shape, call->query.batch), 1);
     program_emit(
         call->program,
         (op){OP_POINT_LOSS, {call->inputs[0], call->inputs[1]}, {0, losses}, .variant = call->query.type->variant});

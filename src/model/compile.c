@@ -26,7 +26,9 @@ static void emit_finish(lowering *l, tally_slot slot) {
         double labels = loss->hits ? (double)value_of(p, loss->hits)->rows : 0;
         program_emit(p, (op){OP_TALLY, {loss->rows, loss->hits}, .scalar = {loss->weight, labels}});
     }
-    if (l->loss_count || p->summary.is_step) program_emit(p, (op){.kind = OP_FINISH});
+    bool blends = false;
+    FOR_EACH (o, p->ops) blends |= o->kind == OP_BLEND;
+    if (l->loss_count || p->summary.is_step || blends) program_emit(p, (op){.kind = OP_FINISH});
 }
 
 static void want_parameters(const lowering *l, backward_walk *walk) {
@@ -75,7 +77,7 @@ static wick_status lay_out_tape(lowering *l, int64_t *bytes) {
             value *v = value_of(p, o->in[i]);
             if (!o->in[i] || o->in[i] >= walk.value_count || v->space > SPACE_TAPE) continue;
             v->space = SPACE_TAPE;
-            if (o->kind == OP_OUTER && !v->type_is_fixed) v->type = t->narrow;
+            if (op_multiplies(o, i) && !v->type_is_fixed) v->type = t->narrow;
         }
     p->ops.count = walk.op_count;
     p->values.count = walk.value_count;

@@ -33,7 +33,8 @@ static wick_status infer_shapes(const wick_model *model, const request *r, const
         if (n->input_count) {
             wick_shape inputs[MAX_NODE_INPUTS];
             gather_shapes(n, shapes, inputs);
-            TRY(node_infer(n, inputs, &shapes[index]));
+            TRY(node_infer(n, &(layer_query){n->type, n->config, inputs, n->input_count, r->batch, r->training},
+                           &shapes[index]));
             continue;
         }
         int position = input_position(graph, index);
@@ -84,14 +85,13 @@ static void lower_node(lowering *l, int index) {
             *own = program_copy_value(l->program, parameter_value(l->model, n->first_parameter + i, SPACE_WEIGHTS));
         parameters[i] = *own;
     }
-    l->nodes[index] = n->type->lower(&(layer_call){{n->type, n->config, shapes, n->input_count},
-                                                   l->program,
-                                                   inputs,
-                                                   parameters,
-                                                   l->shapes[index],
-                                                   l->request->batch,
-                                                   index,
-                                                   l->request->training});
+    l->nodes[index] = n->type->lower(
+        &(layer_call){{n->type, n->config, shapes, n->input_count, l->request->batch, l->request->training},
+                      l->program,
+                      inputs,
+                      parameters,
+                      l->shapes[index],
+                      index});
 }
 
 /* Any node can be a loss: an op then takes the mean of its rows. */

@@ -17,6 +17,7 @@ value parameter_value(const wick_model *model, int index, space s) {
                    .cols = cols,
                    .stride = round_up(cols, ROW_ALIGNMENT),
                    .parts = 1,
+                   .taps = parameter_at(model, index)->taps,
                    .type = model->device->real,
                    .type_is_fixed = true,
                    .space = s,
@@ -28,7 +29,7 @@ static int64_t packed_bytes(const wick_model *model, int index) {
     const target *t = &model->device->target;
     value v = parameter_value(model, index, SPACE_WEIGHTS);
     if (!parameter_at(model, index)->packed || (t->narrow == v.type && !t->packs_transposed)) return 0;
-    return (t->packs_transposed ? v.cols * round_up(v.rows, ROW_ALIGNMENT) : v.rows * v.stride) *
+    return (t->packs_transposed ? transposed_form(v).rows * transposed_form(v).stride : v.rows * v.stride) *
            (int64_t)wick_type_size(t->narrow);
 }
 

@@ -54,8 +54,8 @@ static void find_slots(layout *c, const program *p, int first_op, int op_count) 
         const op *o = &p->ops.items[index];
         c->has_product |= o->kind == OP_PRODUCT;
         buffers += o->kind == OP_LOAD || o->kind == OP_STORE;
-        for (int i = 0; i < OP_INPUTS; i++) use_slot(c, o->in[i], index, i);
-        for (int i = 0; i < OP_OUTPUTS; i++) use_slot(c, o->out[i], index, -1);
+        for (int i = 0; i < ROW_OP_INPUTS; i++) use_slot(c, o->in[i], index, i);
+        for (int i = 0; i < ROW_OP_OUTPUTS; i++) use_slot(c, o->out[i], index, -1);
     }
     for (int i = 0; i < c->count; i++) moves += c->slots[i].fetched || c->last_use[i] == INT32_MAX;
     c->has_room &= moves <= MAX_CHAIN_MOVES && buffers <= MAX_CHAIN_BUFFERS;
@@ -148,7 +148,7 @@ wick_status chain_lay_out(plan *pl, launch *l, const target *t) {
     l->tile_rows = 1;
     if (!fits_in(&c, fewest_rows(&c), t->shared_bytes)) return WICK_OK;
     l->tile_rows = choose_tile_rows(&c, rows, t);
-    if (divide_up(rows, l->tile_rows) <= 2 * (int64_t)t->processors)
+    if (divide_up(rows, l->tile_rows) <= (c.has_product ? 2 : 4) * (int64_t)t->processors)
         l->early_ops = hoist_early_ops(&c, l->tile_rows, t);
     l->shared_bytes = (int)place_slots(&c, l->tile_rows);
     l->first_slot = pl->slots.count;

@@ -17,11 +17,17 @@ static void describe_function(function f, text_builder *text) {
 }
 
 static void describe_op(const program *p, const op *o, text_builder *text) {
-    text_append(text, "       %s", o->kind == OP_MAP ? "" : op_name(o));
-    if (o->kind == OP_PRODUCT && o->in[2]) text_append(text, " + bias");
-    if (o->kind == OP_PRODUCT && o->variant != FN_COPY) text_append(text, " + ");
-    if (o->kind == OP_MAP || (o->kind == OP_PRODUCT && o->variant != FN_COPY))
-        describe_function((function)o->variant, text);
+    bool is_conv = o->kind == OP_CONV,
+         has_function = o->variant != FN_COPY && (is_conv || o->kind == OP_PRODUCT || o->kind == OP_NORMALIZE);
+    text_append(text, "       %s%s%s", is_conv && o->in[CONV_IN_COEFFICIENTS] ? "normalize + " : "",
+                o->kind == OP_MAP ? "" : op_name(o), o->transposed && o->kind >= OP_CONV ? " transposed" : "");
+    if ((is_conv || o->kind == OP_PRODUCT) && o->in[2]) text_append(text, " + bias");
+    if (is_conv && o->in[CONV_COEFFICIENTS] && !o->in[CONV_NORMALIZED]) text_append(text, " + normalize");
+    if (is_conv && o->in[CONV_ADDEND]) text_append(text, " + add");
+    if (has_function) text_append(text, " + ");
+    if (has_function || o->kind == OP_MAP) describe_function((function)o->variant, text);
+    if (is_conv && (o->window.pool[0] || o->out[CONV_MOMENTS]))
+        text_append(text, o->window.pool[0] ? " + pool" : " + moments");
     const char *separator = " -> ";
     for (int i = 0; i < OP_OUTPUTS; i++) {
         const value *v = value_of(p, o->out[i]);
@@ -35,10 +41,17 @@ static void describe_op(const program *p, const op *o, text_builder *text) {
 }
 
 void plan_describe(const plan *pl, text_builder *text) {
-    static const char *const kinds[] = {
-        [LAUNCH_CHAIN] = "chain",     [LAUNCH_PRODUCT] = "product",     [LAUNCH_LIBRARY] = "cuBLASLt",
-        [LAUNCH_RESHAPE] = "reshape", [LAUNCH_GRADIENTS] = "gradients", [LAUNCH_COLLECT] = "collect",
-        [LAUNCH_UPDATE] = "update"};
+    static const char *const kinds[] = {[LAUNCH_CHAIN] = "chain",
+                                        [LAUNCH_PRODUCT] = "product",
+                                        [LAUNCH_LIBRARY] = "cuBLASLt",
+                                        [LAUNCH_RESHAPE] = "reshape",
+                                        [LAUNCH_GRADIENTS] = "gradients",
+                                        [LAUNCH_COLLECT] = "collect",
+                                        [LAUNCH_UPDATE] = "update",
+                                        [LAUNCH_CONV] = "conv",
+                                        [LAUNCH_IMAGE] = "image",
+                                        [LAUNCH_COEFFICIENTS] = "coefficients",
+                                        [LAUNCH_CONV_GRADIENTS] = "conv gradients"};
     text_append(text, "%d launches:\n", pl->launches.count);
     FOR_EACH (l, pl->launches) {
         text_append(text, "%4d %s", (int)(l - pl->launches.items) + 1, kinds[l->kind]);

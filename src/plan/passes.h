@@ -9,11 +9,20 @@ void remove_dead_ops(program *p);
 void merge_loss_slopes(program *p);
 void fuse_epilogues(program *p, const target *t);
 void make_views(program *p);
+/* Whether the one reader of a value is this op, so that the value need not exist. */
+bool is_read_only_by(const program *p, value_id x, const op *reader);
+/* image_fusion.c */
+void fuse_norms(program *p);
+void extend_convolutions(program *p, const target *t);
+
 /* precision.c */
 void choose_types(program *p, const target *t);
 /* reductions.c */
 void split_reductions(program *p, const target *t);
+void defer_blends(program *p);
 void defer_reductions(program *p);
+void fuse_training_norms(program *p, const target *t); /* image_fusion.c */
+void split_image_sums(program *p, const target *t);
 /* schedule.c */
 bool uses_library(const program *p, const op *o, const target *t);
 wick_status schedule(plan *pl, const target *t);

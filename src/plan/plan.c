@@ -34,9 +34,15 @@ wick_status plan_build(plan *result, program *source, const target *t) {
     if (t->fuse) merge_loss_slopes(p);
     choose_types(p, t);
     make_views(p);
+    if (t->fuse) fuse_norms(p);
+    if (t->fuse && target_is_gpu(t)) extend_convolutions(p, t);
     if (t->fuse) fuse_epilogues(p, t);
+
+    defer_blends(p);
     split_reductions(p, t);
     if (t->fuse) defer_reductions(p);
+    if (t->fuse && target_is_gpu(t)) fuse_training_norms(p, t);
+    split_image_sums(p, t);
     if (p->failed) return NO_MEMORY();
     TRY(schedule(result, t));
     return place_values(result, t);

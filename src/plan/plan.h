@@ -17,21 +17,34 @@ typedef struct {
 
 static inline bool target_is_gpu(const target *t) { return t->shared_bytes > 0; }
 
+/* A weight's transpose. A convolution's has a row for each tap and input channel, padding included. */
+static inline value transposed_form(value v) {
+    value packed = v;
+    packed.rows = v.taps ? v.taps * v.stride : v.cols;
+    packed.cols = v.rows / larger(v.taps, 1);
+    packed.stride = round_up(packed.cols, ROW_ALIGNMENT);
+    return packed;
+}
+
 typedef enum {
-    LAUNCH_CHAIN,     /* row ops: a tile of rows passes through all of them */
-    LAUNCH_PRODUCT,   /* one OP_PRODUCT, in tiles; on a GPU, maybe after the OP_LOAD and scaling of its input */
-    LAUNCH_LIBRARY,   /* one bare OP_PRODUCT or OP_OUTER, by the vendor's library */
-    LAUNCH_RESHAPE,   /* one OP_RESHAPE */
-    LAUNCH_GRADIENTS, /* OP_OUTER and OP_COLUMN_SUMS; then, if it is fused, a LAUNCH_UPDATE's ops */
-    LAUNCH_COLLECT,   /* OP_COLLECT */
-    LAUNCH_UPDATE     /* OP_UPDATE, OP_PACK, OP_TALLY and OP_FINISH */
+    LAUNCH_CHAIN,         /* row ops: a tile of rows passes through all of them */
+    LAUNCH_PRODUCT,       /* one OP_PRODUCT, in tiles; on a GPU, maybe after the OP_LOAD and scaling of its input */
+    LAUNCH_LIBRARY,       /* one bare OP_PRODUCT or OP_OUTER, by the vendor's library */
+    LAUNCH_RESHAPE,       /* one OP_RESHAPE */
+    LAUNCH_GRADIENTS,     /* OP_OUTER and OP_COLUMN_SUMS; then, if it is fused, a LAUNCH_UPDATE's ops */
+    LAUNCH_COLLECT,       /* OP_COLLECT */
+    LAUNCH_UPDATE,        /* OP_UPDATE, OP_BLEND, OP_PACK, OP_TALLY and OP_FINISH */
+    LAUNCH_CONV,          /* one OP_CONV */
+    LAUNCH_IMAGE,         /* one OP_POOL, OP_SHIFT, OP_MOMENTS or OP_NORMALIZE */
+    LAUNCH_COEFFICIENTS,  /* OP_COEFFICIENTS */
+    LAUNCH_CONV_GRADIENTS /* OP_CONV_OUTER */
 } launch_kind;
 
 /* Limits that kernels' arguments are sized for. */
 enum { MAX_CHAIN_OPS = 28, MAX_CHAIN_MOVES = 48, MAX_CHAIN_BUFFERS = 8, MAX_CHAIN_ROWS = 256 };
 /* The widest input that a LAUNCH_PRODUCT can load by itself. */
 enum { MAX_LOADED_INNER = 1024 };
-enum { MAX_GRADIENT_JOBS = 22, MAX_TENSOR_JOBS = 64 };
+enum { MAX_GRADIENT_JOBS = 22, MAX_TENSOR_JOBS = 60, MAX_CONV_JOBS = 16, MAX_NORM_JOBS = 32 };
 /* What a chain kernel needs of shared memory besides its slots. */
 enum { CHAIN_FIXED_BYTES = 2 << 10 };
 

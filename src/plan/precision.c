@@ -11,8 +11,6 @@ typedef struct {
     value_id narrowed; /* its copy for products */
 } type_need;
 
-static bool is_operand(const op *o, int input) { return (o->kind == OP_PRODUCT || o->kind == OP_OUTER) && input < 2; }
-
 static bool needs_precise_inputs(const op *o, const type_need *needs) {
     switch (o->kind) {
     case OP_STORE:
@@ -23,6 +21,8 @@ static bool needs_precise_inputs(const op *o, const type_need *needs) {
     case OP_MAP:
     case OP_DROPOUT:
     case OP_COLUMNS:
+    case OP_POOL:
+    case OP_SHIFT:
     case OP_RESHAPE: return needs[o->out[0]].precise;
     default: return false;
     }
@@ -30,14 +30,15 @@ static bool needs_precise_inputs(const op *o, const type_need *needs) {
 
 static void narrow_values(program *p, wick_type narrow, type_need *needs) {
     FOR_EACH (o, p->ops) {
-        bool passes_on = o->kind == OP_MAP || o->kind == OP_COLUMNS || o->kind == OP_RESHAPE;
+        bool passes_on = o->kind == OP_MAP || o->kind == OP_COLUMNS || o->kind == OP_RESHAPE || o->kind == OP_SHIFT;
         bool raw = needs[o->in[0]].raw && (o->kind != OP_COLUMNS || !o->in[1] || needs[o->in[1]].raw);
         if (o->kind == OP_LOAD || (passes_on && raw)) needs[o->out[0]].raw = true;
     }
     for (int index = p->ops.count - 1; index >= 0; index--) {
         const op *o = &p->ops.items[index];
         for (int i = 0; i < OP_INPUTS; i++)
-            needs[o->in[i]].precise |= needs_precise_inputs(o, needs) || (o->kind == OP_MAP && needs[o->in[i]].raw);
+            needs[o->in[i]].precise |= needs_precise_inputs(o, needs) ||
+                                       ((o->kind == OP_MAP || o->kind == OP_NORMALIZE) && needs[o->in[i]].raw);
         for (int i = 0; i < OP_OUTPUTS; i++)
             if (!value_of(p, o->out[i])->type_is_fixed && !needs[o->out[i]].precise)
                 value_of(p, o->out[i])->type = narrow;
@@ -45,15 +46,10 @@ static void narrow_values(program *p, wick_type narrow, type_need *needs) {
 }
 
 static value_id packed_form(program *p, value_id weights, wick_type type, bool transposed) {
-    value packed = *value_of(p, weights);
+    value packed = transposed ? transposed_form(*value_of(p, weights)) : *value_of(p, weights);
     packed.space = SPACE_PACKED;
     packed.offset = packed.packed_offset;
     packed.type = type;
-    if (transposed) {
-        packed.rows = value_of(p, weights)->cols;
-        packed.cols = value_of(p, weights)->rows;
-        packed.stride = round_up(packed.cols, ROW_ALIGNMENT);
-    }
     return program_copy_value(p, packed);
 }
 
@@ -68,7 +64,7 @@ static value_id narrowed(program *p, value_id x, wick_type narrow, type_need *ne
 
 void choose_types(program *p, const target *t) {
     FOR_EACH (o, p->ops) {
-        if (!t->packs_transposed || o->kind != OP_PRODUCT || !o->transposed) continue;
+        if (!t->packs_transposed || o->kind != (o->transposed ? OP_PRODUCT : OP_CONV)) continue;
         o->in[1] = packed_form(p, o->in[1], p->real, true);
         o->transposed = false;
     }
@@ -81,7 +77,7 @@ void choose_types(program *p, const target *t) {
     narrow_values(p, t->narrow, needs);
     op_list old = rewrite_begin(p);
     FOR_EACH (o, old) {
-        for (int i = 0; is_operand(o, i); i++) o->in[i] = narrowed(p, o->in[i], t->narrow, needs);
+        for (int i = 0; op_multiplies(o, i); i++) o->in[i] = narrowed(p, o->in[i], t->narrow, needs);
         program_emit(p, *o);
     }
     rewrite_end(p, &old);

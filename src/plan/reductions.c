@@ -1,4 +1,5 @@
 /* Sums over the batch: how many parts each is split into, and when it runs. */
+#include "plan/conv_tiling.h"
 #include "plan/passes.h"
 
 #include <stdlib.h>
@@ -8,7 +9,7 @@ enum { DEFERRED_BYTES_LIMIT = 96 << 20 };
 /* One block adds up a loss; beyond this many rows, others first add up parts of it. */
 enum { TALLY_ROWS_LIMIT = 4096 };
 
-static bool is_reduction(const op *o) { return o->kind == OP_OUTER || o->kind == OP_COLUMN_SUMS; }
+static bool is_reduction(const op *o) { return o->kind >= OP_CONV_OUTER && o->kind <= OP_COLUMN_SUMS; }
 
 /* Parts depend on shapes and on the device, never on the number of threads, so neither do the bits. */
 static int64_t parts_for(const program *p, const op *o, const target *t) {
@@ -50,26 +51,47 @@ static void insert_column_sums(program *p, const target *t) {
     rewrite_end(p, &old);
 }
 
+/* Our own kernels check what they store, so a gradient in one part needs no collecting. */
+static void store_in_place(program *p, op *o, int output) {
+    const value *v = value_of(p, o->out[output]);
+    if (!o->out[output] || v->parts > 1 || v->readers != 1) return;
+    op *reader = &p->ops.items[v->last_reader];
+    if (reader->kind != OP_COLLECT || reader->in[1]) return;
+    o->out[output] = reader->out[0];
+    reader->kind = OP_NONE;
+}
+
 void split_reductions(program *p, const target *t) {
     insert_column_sums(p, t);
     FOR_EACH (o, p->ops) {
-        if (!is_reduction(o) || !readers_add_parts(p, o->out[0]) || !readers_add_parts(p, o->out[1])) continue;
+        for (int i = 1; t->fuse && o->kind == OP_COEFFICIENTS && i <= 2; i++) store_in_place(p, o, i);
+        if ((o->kind != OP_OUTER && o->kind != OP_COLUMN_SUMS) || !readers_add_parts(p, o->out[0]) ||
+            !readers_add_parts(p, o->out[1]))
+            continue;
         int64_t parts = parts_for(p, o, t);
-        for (int i = 0; i < 2; i++) {
-            if (!o->out[i]) continue;
+        for (int i = 0; i < 2 && o->out[i]; i++) {
             value_of(p, o->out[i])->parts = parts;
-            /* Our own kernels check what they store, so a gradient in one part needs no collecting. */
-            op *reader = &p->ops.items[value_of(p, o->out[i])->last_reader];
-            if (parts > 1 || !t->fuse || reader->kind != OP_COLLECT || reader->in[1] || uses_library(p, o, t)) continue;
-            o->out[i] = reader->out[0];
-            reader->kind = OP_NONE;
+            if (t->fuse && !uses_library(p, o, t)) store_in_place(p, o, i);
         }
     }
     program_index(p);
 }
 
+/* Running statistics change with the weights, once it is known that the run is sound. */
+void defer_blends(program *p) {
+    op_list old = rewrite_begin(p);
+    const op *end = old.items;
+    for (; end < old.items + old.count && end->kind != OP_TALLY && end->kind != OP_FINISH; end++)
+        if (end->kind != OP_BLEND) program_emit(p, *end);
+    FOR_EACH (o, old)
+        if (o->kind == OP_BLEND || o >= end) program_emit(p, *o);
+    rewrite_end(p, &old);
+}
+
 static void emit_deferred(program *p, op_list *deferred) {
-    FOR_EACH (o, *deferred) program_emit(p, *o);
+    for (int convolutions = 1; convolutions >= 0; convolutions--)
+        FOR_EACH (o, *deferred)
+            if ((o->kind == OP_CONV_OUTER) == convolutions) program_emit(p, *o);
     deferred->count = 0;
 }
 
@@ -86,7 +108,7 @@ void defer_reductions(program *p) {
     int64_t bytes = 0;
     FOR_EACH (o, old) {
         bool full = is_reduction(o) && (bytes > DEFERRED_BYTES_LIMIT || deferred.count == MAX_GRADIENT_JOBS);
-        if (full || reads_deferred(o, &deferred) || (!op_is_row_wise(o) && o->kind > OP_COLUMN_SUMS)) {
+        if (full || reads_deferred(o, &deferred) || o->kind > OP_COLUMN_SUMS) {
             emit_deferred(p, &deferred);
             bytes = 0;
         }
@@ -100,4 +122,38 @@ void defer_reductions(program *p) {
     emit_deferred(p, &deferred);
     free(deferred.items);
     rewrite_end(p, &old);
+}
+
+/* The convolutions' weight gradients of one launch share the device in proportion to their work. */
+static void split_conv_gradients(program *p, op *first, int count, const target *t) {
+    conv_tiling tilings[MAX_CONV_JOBS];
+    double total = 0;
+    for (int i = 0; i < count && target_is_gpu(t); i++)
+        total += (double)(tilings[i] = tile_conv_gradient(p, first + i, t)).cost;
+    for (int i = 0; i < count; i++) {
+        const op *o = first + i;
+        int64_t parts = smaller(value_of(p, o->in[0])->rows / window_pixels(&o->window, false), 8);
+        if (target_is_gpu(t)) {
+            int64_t blocks = (int64_t)(2 * t->processors * (double)tilings[i].cost / total), tiles = tilings[i].tiles;
+            parts = divide_up(tiles, divide_up(tiles, larger(1, blocks / tilings[i].blocks_per_tile)));
+        }
+        for (int j = 0; j < 2 && o->out[j]; j++) value_of(p, o->out[j])->parts = parts;
+    }
+}
+
+void split_image_sums(program *p, const target *t) {
+    for (op *o = p->ops.items, *end = o + p->ops.count; o < end; o++) {
+        if (o->kind == OP_MOMENTS) {
+            int64_t rows = value_of(p, o->in[0])->rows / o->index,
+                    wanted = (target_is_gpu(t) ? 2 * t->processors : 16) / o->index;
+            value_of(p, o->out[0])->parts = larger(1, smaller(rows / 64, wanted));
+        }
+        if (o->kind == OP_CONV && o->out[CONV_MOMENTS] && !o->window.pool[0])
+            value_of(p, o->out[CONV_MOMENTS])->parts = tile_conv(p, o, t).tiles;
+        if (o->kind != OP_CONV_OUTER) continue;
+        int count = 1;
+        while (t->fuse && count < MAX_CONV_JOBS && o + count < end && o[count].kind == OP_CONV_OUTER) count++;
+        split_conv_gradients(p, o, count, t);
+        o += count - 1;
+    }
 }

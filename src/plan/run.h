@@ -33,6 +33,18 @@ static inline void *value_address(const program *p, const run_context *run, valu
 
 static inline device_state *run_state(const run_context *run) { return (device_state *)run->spaces[SPACE_STATE]; }
 
+static inline norm_job norm_job_for(const program *p, const run_context *run, const op *o) {
+    norm_job job = {.epsilon = o->scalar[0],
+                    .form = o->variant,
+                    .sets = o->index,
+                    .parts = (int32_t)value_of(p, o->in[NORM_MOMENTS])->parts,
+                    .groups = o->window.groups,
+                    .channels = (int32_t)value_of(p, o->out[0])->cols};
+    for (int i = 0; i < NORM_OPERANDS; i++) job.in[i] = value_address(p, run, o->in[i]);
+    for (int i = 0; i < COUNT_OF(job.out); i++) job.out[i] = value_address(p, run, o->out[i]);
+    return job;
+}
+
 /* The clock `steps` steps later. */
 static inline run_clock clock_after(run_clock clock, sample_order order, uint64_t steps) {
     clock.run += steps;

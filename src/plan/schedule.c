@@ -26,6 +26,13 @@ static launch_kind kind_for(const program *p, int index, const target *t) {
         return t->fuse && small && chain_fits(p, index, 1, t) ? LAUNCH_CHAIN : LAUNCH_PRODUCT;
     }
     case OP_RESHAPE: return LAUNCH_RESHAPE;
+    case OP_CONV: return LAUNCH_CONV;
+    case OP_POOL:
+    case OP_SHIFT:
+    case OP_MOMENTS:
+    case OP_NORMALIZE: return LAUNCH_IMAGE;
+    case OP_COEFFICIENTS: return LAUNCH_COEFFICIENTS;
+    case OP_CONV_OUTER: return LAUNCH_CONV_GRADIENTS;
     case OP_OUTER:
     case OP_COLUMN_SUMS: return LAUNCH_GRADIENTS;
     case OP_COLLECT: return LAUNCH_COLLECT;
@@ -49,6 +56,8 @@ static bool can_join(const program *p, const launch *l, const op *o, const targe
     switch (l->kind) {
     case LAUNCH_CHAIN: return op_rows(p, o) == op_rows(p, o - 1) && chain_fits(p, l->first_op, l->op_count + 1, t);
     case LAUNCH_GRADIENTS: return l->op_count < MAX_GRADIENT_JOBS;
+    case LAUNCH_COEFFICIENTS: return l->op_count < MAX_NORM_JOBS;
+    case LAUNCH_CONV_GRADIENTS: return l->op_count < MAX_CONV_JOBS;
     case LAUNCH_COLLECT:
     case LAUNCH_UPDATE: return l->op_count < MAX_TENSOR_JOBS;
     default: return false;
@@ -72,6 +81,7 @@ static bool can_fuse_update(const plan *pl, const launch *gradients, const launc
         unclaimed += o->out[1] ? 2 : 1;
     }
     FOR_OPS (o, pl, update) {
+        if (o->kind == OP_BLEND) return false;
         if (o->kind != OP_UPDATE) continue;
         if (value_of(p, o->in[0])->producer < gradients->first_op) return false;
         unclaimed--;

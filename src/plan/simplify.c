@@ -46,10 +46,18 @@ void make_views(program *p) {
     program_index(p);
 }
 
+bool is_read_only_by(const program *p, value_id x, const op *reader) {
+    const value *v = value_of(p, x);
+    return v->readers == 1 && v->space == SPACE_ARENA && v->last_reader == reader - p->ops.items;
+}
+
+static bool takes_function(const op *o) {
+    return (o->kind == OP_PRODUCT || o->kind == OP_CONV) && o->variant == FN_COPY;
+}
+
 static bool absorb(program *p, op *map, value_id result, value_id other, const target *t) {
     op *product = program_producer(p, result);
-    if (!product || product->kind != OP_PRODUCT || product->variant != FN_COPY || product->out[0] != result)
-        return false;
+    if (!product || !takes_function(product) || product->out[0] != result) return false;
     if (other == result || value_of(p, result)->rows != value_of(p, map->out[0])->rows || uses_library(p, product, t))
         return false;
     /* If others read the bare result, the product has to stay where it is. */

@@ -35,6 +35,91 @@ def dropout(layer, x):
     return x * torch.from_numpy(chances >= round(rate * 65536)).reshape(x.shape) / (1 - rate)
 
 
+def pair(layer, key, default):
+    given = layer.options.get(key, default)
+    return given if isinstance(given, list) else [given, given]
+
+
+def on_images(function):
+    """Gives a function NCHW, a signal as an image of height 1, and its settings as (height, width)."""
+
+    def wrapped(layer, x):
+        def setting(key, default, flat=1):
+            return [flat, pair(layer, key, default)[1]] if x.dim() == 3 else pair(layer, key, default)
+
+        result = function(layer, (x.unsqueeze(1) if x.dim() == 3 else x).permute(0, 3, 1, 2), setting).permute(
+            0, 2, 3, 1
+        )
+        return result.squeeze(1) if x.dim() == 3 else result
+
+    return wrapped
+
+
+def same_padding(large, kernel, stride, dilation):
+    total = max(0, (-(-large // stride) - 1) * stride + (kernel - 1) * dilation + 1 - large)
+    return [total // 2, total - total // 2]
+
+
+@on_images
+def conv(layer, x, setting):
+    weight = (layer.weight.unsqueeze(1) if layer.weight.dim() == 3 else layer.weight).permute(0, 3, 1, 2)
+    stride, dilation, padding, groups = (
+        setting("stride", 1),
+        setting("dilation", 1),
+        setting("padding", 0, 0),
+        layer.options.get("groups", 1),
+    )
+    transposed = "transpose" in layer.options["type"]
+    sides = [
+        same_padding(x.shape[2 + i] * (stride[i] if transposed else 1), weight.shape[2 + i], stride[i], dilation[i])
+        if padding[i] == "same"
+        else [padding[i]] * 2
+        for i in (1, 0)
+    ]
+    if transposed:
+        return F.conv_transpose2d(
+            x, weight, layer.bias, stride, (sides[1][0], sides[0][0]), setting("output_padding", 0, 0), groups, dilation
+        )
+    return F.conv2d(F.pad(x, sides[0] + sides[1]), weight, layer.bias, stride, 0, dilation, groups)
+
+
+def pool(function):
+    return on_images(
+        lambda layer, x, setting: function(
+            x, setting("size", 0), setting("stride", layer.options["size"]), setting("padding", 0, 0)
+        )
+    )
+
+
+@on_images
+def shift(layer, x, setting):
+    """A random crop of the padded image, or a flip, with wick's draws for seed 0."""
+    if layer.draws is None:
+        return x
+    images = np.arange(len(x))
+    words = philox([images, *(np.full_like(images, part) for part in (layer.index, layer.draws, 0))], [0, 0])
+    (down, right), (height, width) = setting("padding", 0, 0), x.shape[2:]
+    padded, results = F.pad(x, [right, right, down, down]), []
+    for image, first, second, third in zip(padded, *words[:3], strict=True):
+        top, left = int(first) * (2 * down + 1) >> 32, int(second) * (2 * right + 1) >> 32
+        crop = image[:, top : top + height, left : left + width]
+        results.append(crop.flip(2) if layer.options["type"] == "random_flip" and third >= 2**31 else crop)
+    return torch.stack(results)
+
+
+def batchnorm(layer, x):
+    training = layer.draws is not None and not layer.options.get("frozen")
+    settings = layer.options.get("momentum", 0.1), layer.options.get("epsilon", 1e-5)
+    rows = x.reshape(-1, x.shape[-1])
+    return F.batch_norm(
+        rows, layer.running_mean, layer.running_var, layer.weight, layer.bias, training, *settings
+    ).view_as(x)
+
+
+def groupnorm(layer, x):
+    return F.group_norm(x.movedim(-1, 1).contiguous(), layer.options["groups"], layer.weight, layer.bias).movedim(1, -1)
+
+
 def concat(layer, *parts):
     axis = layer.options.get("axis", -1)
     return torch.cat(parts, axis + (axis >= 0))
@@ -46,6 +131,15 @@ def cross_entropy(_, scores, labels):
 
 LAYERS = {
     "dense": lambda layer, x: F.linear(x, layer.weight, layer.bias),
+    **dict.fromkeys(["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"], conv),
+    "maxpool": pool(F.max_pool2d),
+    "avgpool": pool(F.avg_pool2d),
+    "global_avgpool": lambda _, x: x.flatten(1, -2).mean(1),
+    "upsample": on_images(lambda _, x, setting: F.interpolate(x, scale_factor=setting("scale", 2))),
+    "batchnorm": batchnorm,
+    "groupnorm": groupnorm,
+    "random_crop": shift,
+    "random_flip": shift,
     "relu": lambda _, x: F.relu(x),
     "leaky_relu": lambda layer, x: F.leaky_relu(x, layer.options.get("slope", 0.01)),
     "sigmoid": lambda _, x: x.sigmoid(),
@@ -71,15 +165,26 @@ def spelled_out(description):
     """Every node in order, with its name and its inputs."""
     nodes, counts = [{"type": "input", "name": "x"}], {}
 
-    def append(entry):
+    def append(entry, flow=None):
         if "name" not in entry:
             counts[entry["type"]] = counts.get(entry["type"], 0) + 1
-        sources = entry.get("from", nodes[-1]["name"])
+        sources = entry.get("from", flow)
         name = entry.get("name") or f"{entry['type']}_{counts[entry['type']]}"
         nodes.append({**entry, "name": name, "from": [sources] if isinstance(sources, str) else sources})
+        return name
 
-    for entry in description["layers"]:
-        append(entry)
+    def follow(entries, flow):
+        for entry in entries:
+            if entry["type"] == "repeat":
+                flow = follow(entry["layers"] * entry["times"], flow)
+            elif entry["type"] == "residual":
+                skipped = follow(entry.get("shortcut", []), flow)
+                flow = append({"type": "add", "from": [follow(entry["layers"], flow), skipped]})
+            else:
+                flow = append(entry, flow)
+        return flow
+
+    follow(description["layers"], "x")
     if "loss" in description:
         last = nodes[-1]["name"]
         nodes.append({"type": "input", "name": "y"})
@@ -107,7 +212,7 @@ class Reference:
             if node["name"] not in inputs:
                 prefix = node.get("share", node["name"]) + "."
                 own = {name.removeprefix(prefix): w for name, w in self.weights.items() if name.startswith(prefix)}
-                layer = SimpleNamespace(**{"bias": None, **own}, options=node, index=index, draws=draws)
+                layer = SimpleNamespace(**{"weight": None, "bias": None, **own}, options=node, index=index, draws=draws)
                 values[node["name"]] = LAYERS[node["type"]](layer, *(values[name] for name in node["from"]))
             if weight := node.get("loss_weight", node["type"] in LOSSES):
                 loss = loss + weight * values[node["name"]].mean()

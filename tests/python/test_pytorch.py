@@ -12,6 +12,7 @@ from reference import Reference, philox
 
 CASES = json.loads((wick.ROOT / "tests/layer_cases.json").read_text())
 LIMITS = {"f64": 1e-11, "f32": 3e-5, "bf16": 4e-2}
+KINK_LIMITS = {"f64": 1e-11, "f32": 1e-2, "bf16": 0.5}  # for gradients, as in test_layers.c
 
 
 def error(got, wanted):
@@ -49,7 +50,14 @@ def test_layer(name, precision):
     random = np.random.default_rng(zlib.crc32(name.encode()))
     sizes = {
         key: random.integers(*span)
-        for keys, span in {"ABC": (9, 70), "STU": (2, 9), "VW": (210, 600)}.items()
+        for keys, span in {
+            "ABC": (9, 70),
+            "D": (1, 5),
+            "EF": (5, 40),
+            "HI": (7, 27),
+            "STU": (2, 9),
+            "VW": (210, 600),
+        }.items()
         for key in keys
     }
     description = json.loads(re.sub(r'"\$(\w)"', lambda match: str(sizes[match[1]]), json.dumps(CASES[name]["model"])))
@@ -63,8 +71,13 @@ def test_layer(name, precision):
     wanted, _ = reference.run(theirs, draws=0)
     wanted.backward()
     errors = {key: error(gradient, reference.weights[key].grad) for key, gradient in gradients.items()}
-    errors["loss"], errors["input"] = error(np.array(loss), wanted), error(slope, theirs["x"].grad)
-    errors["prediction"] = error(model.predict(inputs), reference.run(theirs)[1])
+    errors["input"] = error(slope, theirs["x"].grad)
+    assert max(errors.values()) <= (KINK_LIMITS if CASES[name].get("kinks") else LIMITS)[precision], errors
+    errors = {key: error(array, reference.weights[key]) for key, array in model.read().items()}  # running statistics
+    errors["loss"], errors["prediction"] = (
+        error(np.array(loss), wanted),
+        error(model.predict(inputs), reference.run(theirs)[1]),
+    )
     assert max(errors.values()) <= LIMITS[precision], errors
 
 

@@ -87,6 +87,12 @@ void VARIANT(cpu_run_launch)(const cpu_launch *work) {
         break;
     }
     case LAUNCH_GRADIENTS: run_gradients(work); break;
+    case LAUNCH_CONV: run_conv(work); break;
+    case LAUNCH_CONV_GRADIENTS: run_conv_gradients(work); break;
+    case LAUNCH_IMAGE:
+    case LAUNCH_COEFFICIENTS:
+        (launch_op(work->plan, work->launch)->kind < OP_MOMENTS ? run_window_op : run_norm_op)(work);
+        break;
     case LAUNCH_COLLECT: run_collect(work); break;
     case LAUNCH_UPDATE: run_update(work); break;
     }

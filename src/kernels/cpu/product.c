@@ -3,9 +3,7 @@
 
 #include <string.h>
 
-enum { INNER_BLOCK = 256, GRADIENT_TILE = 64 };
-
-static int64_t stride_of(const cpu_launch *work, value_id x) { return value_of(&work->plan->program, x)->stride; }
+enum { INNER_BLOCK = 256 };
 
 static void plain_gemm(const gemm_shape *s, const real *a, const real *b, real *c) {
     for (int64_t row = 0; row < s->rows; row++) {
@@ -18,7 +16,7 @@ static void plain_gemm(const gemm_shape *s, const real *a, const real *b, real *
     }
 }
 
-static void multiply(const cpu_launch *work, gemm_shape shape, const real *a, const real *b, real *c) {
+void multiply(const cpu_launch *work, gemm_shape shape, const real *a, const real *b, real *c) {
     int64_t inner = shape.inner;
     shape.is_double = sizeof(real) == sizeof(double);
     for (int64_t k = 0; k < inner; k += INNER_BLOCK, shape.adds = true) {
@@ -52,11 +50,7 @@ void product_tile(const cpu_launch *work, const op *o, span rows, span cols) {
                  row_of(out, row) + cols.first, cols.count);
 }
 
-static real *part_of(const cpu_launch *work, value_id x, int64_t part) {
-    return matrix_of(work, x).data + part * matrix_of(work, x).rows * stride_of(work, x);
-}
-
-static void sum_columns(const cpu_launch *work, matrix in, span rows, span cols, real *sums) {
+void sum_columns(const cpu_launch *work, matrix in, span rows, span cols, real *sums) {
     double totals[GRADIENT_TILE] = {0};
     for (int64_t row = rows.first; row < rows.first + rows.count; row++)
         for (int64_t col = 0; col < cols.count; col++) totals[col] += row_of(in, row)[cols.first + col];
@@ -73,8 +67,8 @@ static void gradient_tile(const cpu_launch *work, const op *o, int64_t tile) {
     const value *result = value_of(&work->plan->program, o->out[0]);
     matrix a = matrix_of(work, o->in[0]);
     int64_t across = divide_up(result->cols, GRADIENT_TILE), down = divide_up(result->rows, GRADIENT_TILE);
-    int64_t part = tile / across / down, first = a.rows * part / result->parts;
-    span batch = {first, a.rows * (part + 1) / result->parts - first};
+    int64_t part = tile / across / down;
+    span batch = share_of(part, result->parts, a.rows);
     span rows = span_of(tile / across % down, GRADIENT_TILE, result->rows),
          cols = span_of(tile % across, GRADIENT_TILE, result->cols);
     if (o->kind == OP_COLUMN_SUMS) {
@@ -89,7 +83,8 @@ static void gradient_tile(const cpu_launch *work, const op *o, int64_t tile) {
                         (int32_t)stride_of(work, o->in[1]),
                         (int32_t)result->stride,
                         .a_transposed = true};
-    multiply(work, shape, row_of(a, first) + rows.first, row_of(matrix_of(work, o->in[1]), first) + cols.first, out);
+    multiply(work, shape, row_of(a, batch.first) + rows.first,
+             row_of(matrix_of(work, o->in[1]), batch.first) + cols.first, out);
     for (int64_t row = 0; row < rows.count; row++) check_finite(work, out + row * result->stride, cols.count);
     if (o->out[1] && cols.first == 0) sum_columns(work, a, batch, rows, part_of(work, o->out[1], part));
 }

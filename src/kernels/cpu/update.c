@@ -46,15 +46,19 @@ FORMULA void apply_to_span(wick_optimizer_kind kind, const real *restrict rule, 
 static void pack_band(const cpu_launch *work, const value *weights, span rows) {
     const real *from =
         (const real *)(work->run->spaces[SPACE_WEIGHTS] + weights->offset) + rows.first * weights->stride;
-    real *to = (real *)(work->run->spaces[SPACE_PACKED] + weights->packed_offset) + rows.first;
-    int64_t stride = round_up(weights->rows, ROW_ALIGNMENT);
+    real *packed = (real *)(work->run->spaces[SPACE_PACKED] + weights->packed_offset), *to[BAND_ROWS];
+    int64_t stride = transposed_form(*weights).stride, taps = larger(weights->taps, 1);
+    for (int64_t row = 0; row < rows.count; row++)
+        to[row] = packed + (rows.first + row) % taps * weights->stride * stride + (rows.first + row) / taps;
     for (int64_t col = 0; col < weights->cols; col++)
-        for (int64_t row = 0; row < rows.count; row++) to[col * stride + row] = from[row * weights->stride + col];
+        for (int64_t row = 0; row < rows.count; row++) to[row][col * stride] = from[row * weights->stride + col];
 }
 
 static void update_band(const cpu_launch *work, const op *o, int64_t band) {
     const value *weights = value_of(&work->plan->program, o->out[0]);
     span rows = span_of(band, BAND_ROWS, weights->rows);
+    for (int64_t col = 0; o->kind == OP_BLEND && col < weights->cols; col++)
+        blend(&matrix_of(work, o->out[0]).data[col], matrix_of(work, o->in[0]).data[col], R(o->scalar[0]));
     if (o->kind == OP_UPDATE) {
         const device_state *state = run_state(work->run);
         real rule[RULE_COEFFICIENTS];

@@ -40,9 +40,6 @@ static inline void raise_alarm(const cpu_launch *work, alarm_level level) {
     raise_to(&run_state(work->run)->alarm, alarm_tag(work->run->clock.run, level));
 }
 
-/* Sums along a row keep this many partial sums, so that the compiler may use vectors without reordering. */
-enum { LANES = 8 };
-
 static inline void check_finite(const cpu_launch *work, const real *values, int64_t count) {
     int bad = 0;
     for (int64_t i = 0; i < count; i++) bad |= !(fabs(values[i]) < R(INFINITY));
@@ -58,6 +55,33 @@ static inline void check_finite(const cpu_launch *work, const real *values, int6
 #define run_collect VARIANT(run_collect)
 #define run_update VARIANT(run_update)
 
+#define multiply VARIANT(multiply)
+#define sum_columns VARIANT(sum_columns)
+#define run_conv VARIANT(run_conv)
+#define run_conv_gradients VARIANT(run_conv_gradients)
+#define run_window_op VARIANT(run_window_op)
+#define run_norm_op VARIANT(run_norm_op)
+
+static inline int64_t stride_of(const cpu_launch *work, value_id x) {
+    return value_of(&work->plan->program, x)->stride;
+}
+
+static inline real *part_of(const cpu_launch *work, value_id x, int64_t part) {
+    return matrix_of(work, x).data + part * matrix_of(work, x).rows * stride_of(work, x);
+}
+
+/* One of `count` nearly equal shares. */
+static inline span share_of(int64_t index, int64_t count, int64_t total) {
+    return (span){total * index / count, total * (index + 1) / count - total * index / count};
+}
+
+/* conv.c */
+void run_conv(const cpu_launch *work);
+void run_conv_gradients(const cpu_launch *work);
+/* window.c: OP_POOL and OP_SHIFT */
+void run_window_op(const cpu_launch *work);
+/* norm.c: OP_MOMENTS, OP_COEFFICIENTS and OP_NORMALIZE */
+void run_norm_op(const cpu_launch *work);
 /* transfer.c: OP_LOAD and OP_STORE */
 void transfer_rows(const cpu_launch *work, const op *o, span rows);
 /* elementwise.c: OP_MAP, OP_DROPOUT, OP_RANDOM, OP_COLUMNS and OP_RESHAPE */
@@ -67,6 +91,10 @@ void map_span(const op *o, const real *a, const real *b, real *out, int64_t coun
 /* scores.c: softmax, argmax and the losses */
 void score_rows(const cpu_launch *work, const op *o, span rows);
 /* product.c */
+enum { GRADIENT_TILE = 64 };
+void multiply(const cpu_launch *work, gemm_shape shape, const real *a, const real *b, real *c);
+/* Of up to GRADIENT_TILE columns. */
+void sum_columns(const cpu_launch *work, matrix in, span rows, span cols, real *sums);
 void product_tile(const cpu_launch *work, const op *o, span rows, span cols);
 void run_gradients(const cpu_launch *work);
 /* update.c */

@@ -5,7 +5,7 @@
 extern "C" {
 #endif
 
-#include "plan/plan.h"
+#include "plan/conv_tiling.h"
 
 #define ALIGNED __attribute__((aligned(16)))
 
@@ -35,9 +35,6 @@ typedef struct {
     int32_t row_bytes; /* 0 for a single row, which then repeats */
     uint8_t is_narrow, is_watched;
 } place;
-
-/* ceil(2^31 / divisor), with which a multiplication divides numbers below 2^15. */
-static inline uint32_t reciprocal_of(int64_t divisor) { return (uint32_t)divide_up((int64_t)1 << 31, divisor); }
 
 /* A slot of shared memory, in pieces of 16 bytes. */
 typedef struct {
@@ -92,7 +89,7 @@ typedef struct {
     int32_t groups;      /* of eight columns in a row, or a product's tiles */
     uint32_t reciprocal; /* of `groups` */
     /* The inputs, then the outputs. In a chain that is not on chip, `at` is the number of a move. */
-    slot_args operands[OP_INPUTS + OP_OUTPUTS];
+    slot_args operands[ROW_OP_INPUTS + ROW_OP_OUTPUTS];
     scalar_pair scalar;
 } chain_step;
 
@@ -155,8 +152,10 @@ typedef struct {
 
 typedef struct {
     int64_t offset, packed_offset; /* the second is -1 without a packed form */
-    int32_t optimizer;             /* -1: only pack */
+    int32_t optimizer;             /* or one of the two below */
 } update_target;
+
+enum { ONLY_PACK = -1, ONLY_BLEND = -2 };
 
 /* a^T * b. Without a, that is the sums of b's columns. */
 typedef struct {
@@ -199,9 +198,11 @@ typedef struct {
 } collect_args;
 
 typedef struct {
-    const char *gradient;
+    const char *gradient; /* or what to blend in */
     update_target target;
     int32_t quads; /* groups of four values */
+    int32_t cols;  /* of what is blended */
+    double share;
 } update_job;
 
 typedef struct {

@@ -114,11 +114,7 @@ template <class T, tile_size SIZE, bool A_TRANSPOSED, bool B_TRANSPOSED> struct 
 #pragma unroll 1
         for (; k < inner; advance()) add_stage(offset);
         __syncthreads();
-        product.for_tiles([&](int m, int n, auto &tile) {
-            UNROLLED_FOR (int i = 0; i < 8; i += 2)
-                store(sum_address(share, row + m * 16 + product.row_of(i), col + n * 16 + product.col_of(i)),
-                      Vector<Real<T>, 2>{{tile[i], tile[i + 1]}});
-        });
+        product.store_tiles([&](int r, int c) { return sum_address(share, row + r, col + c); });
         __syncthreads();
     }
 

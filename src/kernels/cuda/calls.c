@@ -1,11 +1,5 @@
 #include "kernels/cuda/calls.h"
 
-static const value *value_in(const call_source *from, value_id x) { return value_of(&from->plan->program, x); }
-
-static char *address_of(const call_source *from, value_id x) {
-    return value_address(&from->plan->program, from->run, x);
-}
-
 place memory_place(const call_source *from, value_id x) {
     const value *v = value_in(from, x);
     return (place){address_of(from, x), v->rows > 1 ? (int32_t)value_row_bytes(v) : 0, wick_type_size(v->type) == 2,
@@ -26,7 +20,7 @@ scalar_pair scalars_of(const call_source *from, const op *o) {
     return (scalar_pair){.f32 = {(float)o->scalar[0], (float)o->scalar[1]}};
 }
 
-static operand_args operand_of(const call_source *from, value_id x) {
+operand_args operand_of(const call_source *from, value_id x) {
     return (operand_args){address_of(from, x), (int32_t)value_in(from, x)->stride,
                           x && plan_can_read_early(from->plan, from->launch, x)};
 }
@@ -88,7 +82,10 @@ static update_spaces spaces_of(const call_source *from) {
 
 static update_target target_of(const call_source *from, const op *o) {
     const value *weights = value_in(from, o->out[0]);
-    return (update_target){weights->offset, weights->packed_offset, o->kind == OP_UPDATE ? o->index : -1};
+    return (update_target){weights->offset, weights->packed_offset,
+                           o->kind == OP_UPDATE  ? o->index
+                           : o->kind == OP_BLEND ? ONLY_BLEND
+                                                 : ONLY_PACK};
 }
 
 static void describe_finish(const call_source *from, finish_args *finish) {
@@ -175,9 +172,10 @@ static void describe_update(const call_source *from, kernel_call *call) {
     args->spaces = spaces_of(from);
     args->job_count = 0;
     FOR_OPS (o, from->plan, from->launch) {
-        if (o->kind != OP_UPDATE && o->kind != OP_PACK) continue;
+        if (!o->out[0]) continue;
         int64_t quads = value_in(from, o->out[0])->rows * value_in(from, o->out[0])->stride / 4;
-        args->jobs[args->job_count] = (update_job){address_of(from, o->in[0]), target_of(from, o), (int32_t)quads};
+        args->jobs[args->job_count] = (update_job){address_of(from, o->in[0]), target_of(from, o), (int32_t)quads,
+                                                   (int32_t)value_in(from, o->out[0])->cols, o->scalar[0]};
         call->blocks += divide_up(quads, BLOCK_THREADS);
         args->block_ends[args->job_count++] = (int32_t)call->blocks;
     }
@@ -194,6 +192,10 @@ void describe_call(const call_source *from, kernel_call *call) {
     case LAUNCH_GRADIENTS: describe_gradients(from, call); break;
     case LAUNCH_COLLECT: describe_collect(from, call); break;
     case LAUNCH_UPDATE: describe_update(from, call); break;
+    case LAUNCH_CONV: describe_conv(from, call); break;
+    case LAUNCH_IMAGE: describe_image_op(from, call); break;
+    case LAUNCH_COEFFICIENTS: describe_coefficients(from, call); break;
+    case LAUNCH_CONV_GRADIENTS: describe_conv_gradients(from, call); break;
     case LAUNCH_LIBRARY: break;
     }
 }

@@ -1,7 +1,7 @@
 /* Turns a plan's launch into a kernel, its grid and its arguments. */
 #pragma once
 
-#include "kernels/cuda/arguments.h"
+#include "kernels/cuda/image_arguments.h"
 #include "plan/run.h"
 
 typedef struct {
@@ -16,6 +16,11 @@ typedef struct {
         gradients_args gradients;
         collect_args collect;
         update_args update;
+        conv_args conv;
+        conv_gradients_args conv_gradients;
+        window_args window;
+        norm_args norm;
+        coefficients_args coefficients;
         char most[4096]; /* that every driver takes */
     } args;
 } kernel_call;
@@ -34,6 +39,16 @@ typedef struct {
 void describe_call(const call_source *from, kernel_call *call);
 void describe_chain(const call_source *from, kernel_call *call);
 
+void describe_conv(const call_source *from, kernel_call *call);
+void describe_conv_gradients(const call_source *from, kernel_call *call);
+void describe_image_op(const call_source *from, kernel_call *call);
+void describe_coefficients(const call_source *from, kernel_call *call);
+
+static inline const value *value_in(const call_source *from, value_id x) { return value_of(&from->plan->program, x); }
+static inline char *address_of(const call_source *from, value_id x) {
+    return value_address(&from->plan->program, from->run, x);
+}
+operand_args operand_of(const call_source *from, value_id x);
 place memory_place(const call_source *from, value_id x);
 /* Of an OP_LOAD or OP_STORE. */
 buffer_args buffer_of(const call_source *from, const op *o);

@@ -125,8 +125,8 @@ static void add_step(chain_builder *b, const op *o) {
         if (op_is_loss(o) && round_up(in->cols, 16) == 2 << step->shift) step->form = SHORT_LOSS;
         if (o->kind == OP_LOAD && step->holds_integers) step->form = LABELS;
     }
-    for (int i = 0; i < OP_INPUTS; i++) set_operand(b, step, i, i == 1 && !o->in[1] ? o->in[0] : o->in[i]);
-    for (int i = 0; i < OP_OUTPUTS; i++) set_operand(b, step, OP_INPUTS + i, o->out[i]);
+    for (int i = 0; i < ROW_OP_INPUTS; i++) set_operand(b, step, i, i == 1 && !o->in[1] ? o->in[0] : o->in[i]);
+    for (int i = 0; i < ROW_OP_OUTPUTS; i++) set_operand(b, step, ROW_OP_INPUTS + i, o->out[i]);
 }
 
 /* In a step of three launches, the other two get ready while the chain runs, which slows it by a quarter where they

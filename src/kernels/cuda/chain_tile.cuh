@@ -35,7 +35,7 @@ template <class T, bool ON_CHIP> struct ChainTile {
     // For work that takes one thread a row. It goes to the last warps, which have the least else to do.
     static DEVICE int own_row() { return blockDim.x - 1 - threadIdx.x; }
     static DEVICE bool has_in(const chain_step &step, int i) { return step.present >> i & 1; }
-    static DEVICE bool has_out(const chain_step &step, int i) { return has_in(step, OP_INPUTS + i); }
+    static DEVICE bool has_out(const chain_step &step, int i) { return has_in(step, ROW_OP_INPUTS + i); }
 
     DEVICE TileValue<T> in(const chain_step &step, int i) const {
         bool is_narrow = sizeof(T) == 2 && step.narrow >> i & 1;
@@ -43,7 +43,7 @@ template <class T, bool ON_CHIP> struct ChainTile {
         const move &whole = args.moves[step.operands[i].at];
         return {whole.memory + int64_t(first_row) * whole.row_bytes, 0, is_narrow}; // such a tile is one row
     }
-    DEVICE TileValue<T> out(const chain_step &step, int i) const { return in(step, OP_INPUTS + i); }
+    DEVICE TileValue<T> out(const chain_step &step, int i) const { return in(step, ROW_OP_INPUTS + i); }
 
     // Calls visit(row, col) for each group of eight columns.
     template <class Visit> DEVICE void for_groups(const chain_step &step, Visit visit) const {

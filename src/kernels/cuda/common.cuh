@@ -12,11 +12,13 @@ template <class T> using Real = std::conditional_t<std::is_same_v<T, double>, do
 
 // Calls pick with a value of the T that a wick_type stands for.
 template <class Pick> kernel_choice for_type(wick_type narrow, Pick pick) {
-    switch (narrow) {
-    case WICK_BFLOAT16: return pick(bf16{});
-    case WICK_FLOAT64: return pick(double{});
-    default: return pick(float{});
-    }
+#if QUICK < 1
+    if (narrow == WICK_FLOAT64) return pick(double{});
+#endif
+#if QUICK < 2
+    if (narrow == WICK_FLOAT32) return pick(float{});
+#endif
+    return pick(bf16{});
 }
 
 template <class Args> kernel_choice choose(void (*kernel)(Args), int shared_bytes = 0) {
@@ -25,6 +27,7 @@ template <class Args> kernel_choice choose(void (*kernel)(Args), int shared_byte
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 DEVICE int warp_index() { return threadIdx.x / 32; }
+DEVICE int log2_of(int power_of_two) { return 31 - __clz(power_of_two); }
 DEVICE int round_to(int x, int power_of_two) { return (x + power_of_two - 1) & -power_of_two; }
 
 // Notes when this block passed a point.

@@ -34,6 +34,8 @@ DEVICE void keep(uint32_t value) {
     if (value == 0x9e3779b9) __nanosleep(0);
 }
 
+DEVICE void prefetch_to_cache(const char *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 DEVICE unsigned shared_address(const void *pointer) { return unsigned(__cvta_generic_to_shared(pointer)); }
 
 // shared_memory, for a whole warp to keep in a register. The compiler would otherwise derive the address anew at each

@@ -55,6 +55,12 @@ __global__ void __launch_bounds__(BLOCK_THREADS) update_kernel(const __grid_cons
         auto gradient = load<E, 4>(job.gradient + index * sizeof(E));
         if (alarm_in(read_alarm(args.run), clock.run) < ALARM_NOT_FINITE)
             weights.update(args.spaces, job.target, index, rule, gradient);
+    } else if (job.target.optimizer == ONLY_BLEND) {
+        char *running = args.spaces.weights + job.target.offset + index * sizeof(E);
+        auto latest = load<E, 4>(job.gradient + index * sizeof(E)), blended = load<E, 4>(running);
+        UNROLLED_FOR (int i = 0; i < 4; i++) blend(&blended[i], latest[i], E(job.share));
+        clear_from(blended, job.cols - int(index));
+        if (alarm_in(read_alarm(args.run), clock.run) < ALARM_NOT_FINITE) store(running, blended);
     } else {
         weights.weights = load<E, 4>(args.spaces.weights + job.target.offset + index * sizeof(E));
         weights.pack(args.spaces, job.target, index);

@@ -14,18 +14,23 @@ template <class T, bool TRANSPOSED> struct SharedOperand {
     DEVICE T element(int row, int k) const { return *reinterpret_cast<const T *>(address(row, k)); }
 };
 
+// The same as load_fragment, one float32 at a time: ldmatrix transposes only 16-bit elements.
+template <int ROW_BIT, class Operand> DEVICE Fragment gather_fragment(const Operand &from, int row, int k) {
+    Fragment f;
+    UNROLLED_FOR (int i = 0; i < 4; i++)
+        f.word[i] = __float_as_uint(from.element(row + (i >> ROW_BIT & 1) * 8 + lane_index() / 4,
+                                                 k + (i >> !ROW_BIT & 1) * 4 + lane_index() % 4));
+    return f;
+}
+
 // Loads 16 rows by 32 bytes of k as four matrices of 8 rows. Bit ROW_BIT of a word's index picks its 8 rows, and the
 // other bit its half of k: the instruction wants bit 0 for its left operand, and two right operands come with bit 1.
 template <int ROW_BIT, class T, bool TRANSPOSED>
 DEVICE Fragment load_fragment(SharedOperand<T, TRANSPOSED> from, int row, int k) {
     constexpr int HALF = 16 / sizeof(T);
     int lane = lane_index();
-    if constexpr (TRANSPOSED && sizeof(T) == 4) { // ldmatrix transposes only 16-bit elements
-        Fragment f;
-        UNROLLED_FOR (int i = 0; i < 4; i++)
-            f.word[i] = __float_as_uint(
-                from.element(row + (i >> ROW_BIT & 1) * 8 + lane / 4, k + (i >> !ROW_BIT & 1) * HALF + lane % 4));
-        return f;
+    if constexpr (TRANSPOSED && sizeof(T) == 4) {
+        return gather_fragment<ROW_BIT>(from, row, k);
     } else {
         row += (lane >> (3 + ROW_BIT) & 1) * 8;
         k += (lane >> (4 - ROW_BIT) & 1) * HALF;
@@ -61,8 +66,17 @@ template <class T, int DOWN = 1, int ACROSS = 1> struct WarpProduct {
             UNROLLED_FOR (int n = 0; n < ACROSS; n++) visit(m, n, sums[m][n]);
     }
 
+    // Stores the rows of tiles from `first` to `end`, two values at each address(row, col).
+    template <class Address> DEVICE void store_tiles(Address address, int first = 0, int end = DOWN) {
+        for_tiles([&](int m, int n, auto &tile) {
+            UNROLLED_FOR (int i = 0; i < 8; i += 2)
+                if (m >= first && m < end)
+                    store(address(m * 16 + row_of(i), n * 16 + col_of(i)), Vector<Real<T>, 2>{{tile[i], tile[i + 1]}});
+        });
+    }
+
     // Adds the products of 16 values of k.
-    template <class A, class B> DEVICE void add(A a, B b, int k) {
+    template <class A, class B> DEVICE void add(const A &a, const B &b, int k) {
         if constexpr (HAS_TENSOR_CORES && sizeof(T) <= 4) {
             UNROLLED_FOR (int step = 0; step < 16; step += 32 / sizeof(T)) add_on_tensor_cores(a, b, k + step);
         } else {
@@ -70,7 +84,7 @@ template <class T, int DOWN = 1, int ACROSS = 1> struct WarpProduct {
         }
     }
 
-    template <class A, class B> DEVICE void add_plainly(A a, B b, int k) {
+    template <class A, class B> DEVICE void add_plainly(const A &a, const B &b, int k) {
 #pragma unroll 2
         for (int end = k + 16; k < end; k++)
             for_tiles([&](int m, int n, auto &tile) {
@@ -79,7 +93,7 @@ template <class T, int DOWN = 1, int ACROSS = 1> struct WarpProduct {
             });
     }
 
-    template <class A, class B> DEVICE void add_on_tensor_cores(A a, B b, int k) {
+    template <class A, class B> DEVICE void add_on_tensor_cores(const A &a, const B &b, int k) {
         Fragment left[DOWN], right[ACROSS];
         UNROLLED_FOR (int m = 0; m < DOWN; m++) left[m] = load_fragment<0>(a, m * 16, k);
         UNROLLED_FOR (int n = 0; n < ACROSS; n++) right[n] = load_fragment<1>(b, n * 16, k);

@@ -80,3 +80,24 @@ PLAIN_FORMULA uint32_t sample_place(sample_order order, const run_clock *clock, 
     if (!order.shuffle) return index;
     return shuffled_index(index, order.samples, draw_bits(clock->seed, 0, STREAM_SHUFFLE, epoch));
 }
+
+/* How OP_SHIFT moves one image: the result's (y, x) is the source's (y + down, x + right), mirrored if it `flips`. */
+typedef struct {
+    int32_t down, right, flips;
+} image_shift;
+
+PLAIN_FORMULA image_shift draw_shift(random_bits bits, int32_t most_down, int32_t most_right, bool may_flip) {
+    image_shift shift = {(int32_t)((uint64_t)bits.word[0] * (2 * most_down + 1) >> 32) - most_down,
+                         (int32_t)((uint64_t)bits.word[1] * (2 * most_right + 1) >> 32) - most_right,
+                         may_flip && bits.word[2] >> 31};
+    return shift;
+}
+
+/* The source's pixel for the result's (y, x), or for the gradient the other way round; -1 outside the image. */
+PLAIN_FORMULA int shifted_pixel(image_shift shift, bool backwards, int height, int width, int y, int x) {
+    if (backwards && shift.flips) x = width - 1 - x;
+    y += backwards ? -shift.down : shift.down;
+    x += backwards ? -shift.right : shift.right;
+    if (y < 0 || y >= height || x < 0 || x >= width) return -1;
+    return y * width + (shift.flips && !backwards ? width - 1 - x : x);
+}

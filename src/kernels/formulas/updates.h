@@ -49,3 +49,5 @@ FORMULA void apply_rule(wick_optimizer_kind kind, const real *rule, real gradien
     }
     *weight -= rule[RULE_RATE] * direction + rule[RULE_SHRINK] * *weight;
 }
+
+FORMULA void blend(real *running, real latest, real share) { *running += share * (latest - *running); }

@@ -59,6 +59,7 @@ inline void wait_for_previous_grid() {}
 inline void release_next_grid() {}
 
 inline char *pinned_shared_memory() { return shared_memory; }
+inline void prefetch_to_cache(const char *) {}
 inline void keep(uint32_t) {}
 inline void copy_async(char *to, const char *from, int bytes) { emulate_copy(to, from, bytes); }
 inline void commit_copies() { emulate_commit(); }

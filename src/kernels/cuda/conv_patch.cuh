@@ -1,0 +1,165 @@
+// A tile of pixels and the patch of the source that it reads. plan/conv_tiling.h explains the terms.
+#pragma once
+
+#include "kernels/cuda/image_arguments.h"
+#include "kernels/cuda/warp_product.cuh"
+
+struct Pixel {
+    int image, y, x;
+};
+
+// The pixel at an index into images of a height and a width, given their reciprocals.
+DEVICE Pixel pixel_at(int index, int height, uint32_t by_height, int width, uint32_t by_width) {
+    int row = divide(index, by_width), image = divide(row, by_height);
+    return {image, row - image * height, index - row * width};
+}
+
+struct PixelTile {
+    Pixel first; // within its phase
+    int phase[2];
+
+    DEVICE PixelTile(const conv_geometry &g, uint32_t index) {
+        auto take = [&](uint32_t count) {
+            uint32_t rest = count > 1 ? index / count : index, digit = index - rest * count;
+            index = rest;
+            return int(digit);
+        };
+        phase[1] = take(g.axis[1].phases);
+        phase[0] = take(g.axis[0].phases);
+        first.x = take(g.axis[1].tiles) * g.axis[1].tile;
+        first.y = take(g.axis[0].tiles) * g.axis[0].tile;
+        first.image = index * g.tile_images;
+    }
+
+    static DEVICE int size(const conv_geometry &g) { return g.tile_images * g.axis[0].tile * g.axis[1].tile; }
+
+    static DEVICE Pixel within(const conv_geometry &g, int index) {
+        return pixel_at(index, g.axis[0].tile, g.axis[0].tile_reciprocal, g.axis[1].tile, g.axis[1].tile_reciprocal);
+    }
+
+    // A pixel's row in the result, or -1 if it has none.
+    DEVICE int row(const conv_geometry &g, int index) const {
+        Pixel p = within(g, index);
+        int image = first.image + p.image, y = (first.y + p.y) * g.axis[0].phases + phase[0],
+            x = (first.x + p.x) * g.axis[1].phases + phase[1];
+        bool exists = p.image < g.tile_images && image < g.images && y < g.axis[0].result && x < g.axis[1].result;
+        return exists ? (image * g.axis[0].result + y) * g.axis[1].result + x : -1;
+    }
+};
+
+// Each pixel's place in the patch. Those that only fill up the last warp's share read the first's.
+DEVICE void list_pixels(const conv_geometry &g, int *offsets, int count) {
+    for (int index = threadIdx.x; index < count; index += BLOCK_THREADS) {
+        Pixel p = PixelTile::within(g, index < PixelTile::size(g) ? index : 0);
+        offsets[index] = ((p.image * g.axis[0].patch + p.y * g.axis[0].source_step) * g.axis[1].patch +
+                          p.x * g.axis[1].source_step) *
+                         g.pixel_bytes;
+    }
+}
+
+// The taps of one phase along one axis, from the `skipped`th on, in the order in which they read the source.
+struct TapRange {
+    int first, step, count;
+    int origin; // where in the source the first reads for the phase's pixel 0
+
+    template <bool TRANSPOSED> static DEVICE TapRange of(const tile_axis &a, int phase, int skipped) {
+        if (!TRANSPOSED) return {skipped, 1, a.kernel - skipped, skipped * a.dilation - a.padding};
+        int last = a.kernel - 1;
+        if (a.phases == 1) return {last - skipped, -1, a.kernel - skipped, a.padding - (last - skipped) * a.dilation};
+        int step = a.tap_step * a.phases / a.dilation;
+        while (last >= 0 && (phase + a.padding - last * a.dilation) % a.phases) last--;
+        int first = last - skipped * step;
+        return {first, -step, first < 0 ? 0 : first / step + 1, (phase + a.padding - first * a.dilation) / a.phases};
+    }
+};
+
+// Eight channels at one tap.
+struct Slice {
+    int offset; // in the patch, from a pixel's place
+    int tap, channel;
+};
+
+static_assert(sizeof(Slice) == SLICE_BYTES, "the planner leaves other room");
+
+constexpr int NO_CHANNEL = 1 << 30;
+
+// The source channels that a block's own result channels read.
+struct ChannelRange {
+    int first, end;
+
+    DEVICE ChannelRange(const conv_geometry &g, int first_result) : first(0), end(g.source_channels) {
+        if (g.groups == 1) return;
+        int outputs = g.result_channels / g.groups, inputs = g.source_channels / g.groups;
+        first = first_result / outputs * inputs & -8;
+        end = min((first_result + g.channels - 1) / outputs + 1, g.groups) * inputs;
+    }
+};
+
+// A source channel's number within the group of a result channel, or -1 if it is in another.
+DEVICE int channel_in_group(const conv_geometry &g, int source, int result) {
+    int inputs = g.source_channels / g.groups, within = source - result / (g.result_channels / g.groups) * inputs;
+    return result < g.result_channels && within >= 0 && within < inputs ? within : -1;
+}
+
+template <class T> struct Pass {
+    TapRange taps[2];
+    int first_channel, channels;
+
+    DEVICE int down(const conv_geometry &g) const { return min(taps[0].count, g.axis[0].window); }
+    DEVICE int across(const conv_geometry &g) const { return min(taps[1].count, g.axis[1].window); }
+    DEVICE int slices(const conv_geometry &g) const { return down(g) * across(g) * ((channels + 7) / 8); }
+
+    DEVICE void list_slices(const conv_geometry &g, Slice *table, int count) const {
+        for (uint32_t index = threadIdx.x; index < count; index += BLOCK_THREADS) {
+            uint32_t groups = (channels + 7) / 8, tap = index / groups, channel = (index - tap * groups) * 8;
+            int y = tap / uint32_t(across(g)), x = tap - y * across(g);
+            table[index] =
+                y >= down(g)
+                    ? Slice{0, 0, NO_CHANNEL}
+                    : Slice{(y * g.axis[0].tap_step * g.axis[1].patch + x * g.axis[1].tap_step) * g.pixel_bytes +
+                                int(channel * sizeof(T)),
+                            (taps[0].first + y * taps[0].step) * g.axis[1].kernel + taps[1].first + x * taps[1].step,
+                            first_channel + int(channel)};
+        }
+    }
+};
+
+// A thread's share of a patch: the same 16 bytes of every few pixels.
+template <class T> struct PatchShare {
+    static constexpr int WIDTH = 16 / sizeof(T);
+    int first_pixel, pixel_step, byte;
+    int channel, bytes; // the first of its own in the source, and how much of them exists
+
+    DEVICE PatchShare(const Pass<T> &pass) {
+        uint32_t pieces = round_to(pass.channels, 8) / WIDTH;
+        pixel_step = BLOCK_THREADS / pieces;
+        first_pixel = threadIdx.x / pieces;
+        byte = (threadIdx.x - first_pixel * pieces) * 16;
+        if (first_pixel >= pixel_step) first_pixel = 1 << 30;
+        channel = pass.first_channel + byte / int(sizeof(T));
+        bytes = min(max(pass.channels * int(sizeof(T)) - byte, 0), 16);
+    }
+
+    // Calls visit(offset in the patch, the pixel's row in the source, is it inside the image, the pixel in the patch).
+    template <class Visit>
+    DEVICE void for_pixels(const conv_geometry &g, const PixelTile &tile, const Pass<T> &pass, Visit visit) const {
+        const tile_axis &down = g.axis[0], &across = g.axis[1];
+        int top = tile.first.y * down.source_step + pass.taps[0].origin,
+            left = tile.first.x * across.source_step + pass.taps[1].origin;
+#pragma unroll 2
+        for (int index = first_pixel; index < g.tile_images * down.patch * across.patch; index += pixel_step) {
+            Pixel p = pixel_at(index, down.patch, down.patch_reciprocal, across.patch, across.patch_reciprocal);
+            uint32_t image = tile.first.image + p.image, y = top + p.y, x = left + p.x;
+            bool inside = image < g.images && y < down.source && x < across.source;
+            visit(index * g.pixel_bytes + byte, (image * down.source + y) * across.source + x, inside, p);
+        }
+    }
+
+    DEVICE int64_t offset_in(const operand_args &value, uint32_t row) const {
+        return (int64_t(row * value.stride) + channel) * sizeof(T);
+    }
+
+    DEVICE void copy(char *to, const operand_args &from, uint32_t row, bool inside) const {
+        copy_async(to, from.data + offset_in(from, inside ? row : 0), inside ? bytes : 0);
+    }
+};

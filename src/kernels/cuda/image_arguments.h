@@ -1,0 +1,80 @@
+/* The arguments of the kernels for images. */
+#pragma once
+
+#include "kernels/cuda/arguments.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct {
+    run_args run;
+    conv_geometry geometry;
+    int32_t table_bytes, patch_bytes;
+    operand_args source, weights;
+    /* The normalisation of the source. */
+    operand_args in_addend;
+    const char *in_coefficients;
+    char *in_result;
+    int32_t in_function;
+    /* The epilogue. */
+    int32_t function, pool[2];
+    scalar_pair scalar;
+    const char *bias, *coefficients;
+    place addend, other, normalized, out, bare, pooled_taps;
+    char *moments;
+} conv_args;
+
+typedef struct {
+    conv_geometry geometry;
+    int32_t table_bytes, patch_bytes, stage_bytes;
+    int32_t tiles, parts;
+    operand_args small, large;
+    char *weights, *bias; /* the gradients' parts */
+} conv_gradient_job;
+
+typedef struct {
+    run_args run;
+    int32_t block_ends[MAX_CONV_JOBS];
+    conv_gradient_job jobs[MAX_CONV_JOBS];
+} conv_gradients_args;
+
+/* OP_POOL and OP_SHIFT. */
+typedef struct {
+    run_args run;
+    window window;
+    int32_t kind, variant, transposed, stream;
+    int32_t rows, cols; /* of the result */
+    int32_t lanes;      /* that share a sum: 1 or 8 */
+    scalar_pair scalar;
+    place in, taps, out;
+} window_args;
+
+/* OP_MOMENTS and OP_NORMALIZE. */
+typedef struct {
+    run_args run;
+    int32_t sets, set_rows, cols, parts, function, reads_early;
+    scalar_pair scalar;
+    const char *coefficients;
+    place x, other, out; /* the other is the gradient, or the addend */
+} norm_args;
+
+typedef struct {
+    run_args run;
+    int32_t block_ends[MAX_NORM_JOBS];
+    norm_job jobs[MAX_NORM_JOBS];
+} coefficients_args;
+
+/* A warp for each group of channels. */
+enum { COEFFICIENT_THREADS = 64 };
+
+kernel_choice conv_kernel_for(wick_type narrow, warp_shape shape, bool transposed);
+kernel_choice conv_gradients_kernel_for(wick_type narrow);
+kernel_choice window_kernel_for(wick_type narrow);
+kernel_choice moments_kernel_for(wick_type narrow);
+kernel_choice normalize_kernel_for(wick_type narrow);
+kernel_choice coefficients_kernel_for(wick_type narrow);
+
+#ifdef __cplusplus
+}
+#endif

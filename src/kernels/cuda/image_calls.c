@@ -1,0 +1,116 @@
+/* The arguments of the kernels for images. */
+#include "kernels/cuda/calls.h"
+
+void describe_conv(const call_source *from, kernel_call *call) {
+    const op *o = launch_op(from->plan, from->launch);
+    const value *in_result = value_in(from, o->out[CONV_IN_RESULT]);
+    conv_tiling tiling = tile_conv(&from->plan->program, o, from->target);
+    bool pools = o->window.pool[0];
+    call->kernel = conv_kernel_for(from->target->narrow, tiling.shape, o->transposed);
+    call->kernel.shared_bytes = tiling.shared_bytes;
+    call->blocks = tiling.tiles * tiling.blocks_per_tile;
+    call->args.conv = (conv_args){.geometry = tiling.geometry,
+                                  .table_bytes = tiling.table_bytes,
+                                  .patch_bytes = tiling.patch_bytes,
+                                  .source = operand_of(from, o->in[0]),
+                                  .weights = operand_of(from, o->in[1]),
+                                  .in_addend = operand_of(from, o->in[CONV_IN_ADDEND]),
+                                  .in_coefficients = address_of(from, o->in[CONV_IN_COEFFICIENTS]),
+                                  .in_result = in_result->readers || in_result->space != SPACE_ARENA
+                                                   ? address_of(from, o->out[CONV_IN_RESULT])
+                                                   : NULL,
+                                  .in_function = o->window.in_function,
+                                  .function = o->variant,
+                                  .pool = {o->window.pool[0], o->window.pool[1]},
+                                  .scalar = scalars_of(from, o),
+                                  .bias = address_of(from, o->in[2]),
+                                  .coefficients = address_of(from, o->in[CONV_COEFFICIENTS]),
+                                  .addend = memory_place(from, o->in[CONV_ADDEND]),
+                                  .other = memory_place(from, o->in[3]),
+                                  .normalized = memory_place(from, o->in[CONV_NORMALIZED]),
+                                  .out = memory_place(from, o->out[0]),
+                                  .bare = memory_place(from, o->out[1]),
+                                  .pooled_taps = memory_place(from, pools ? o->out[CONV_MOMENTS] : 0),
+                                  .moments = address_of(from, pools ? 0 : o->out[CONV_MOMENTS])};
+}
+
+void describe_conv_gradients(const call_source *from, kernel_call *call) {
+    conv_gradients_args *args = &call->args.conv_gradients;
+    int count = 0;
+    call->kernel = conv_gradients_kernel_for(from->target->narrow);
+    FOR_OPS (o, from->plan, from->launch) {
+        conv_tiling tiling = tile_conv_gradient(&from->plan->program, o, from->target);
+        int64_t parts = value_in(from, o->out[0])->parts;
+        args->jobs[count] = (conv_gradient_job){tiling.geometry,
+                                                tiling.table_bytes,
+                                                tiling.patch_bytes,
+                                                tiling.stage_bytes,
+                                                (int32_t)tiling.tiles,
+                                                (int32_t)parts,
+                                                operand_of(from, o->in[0]),
+                                                operand_of(from, o->in[1]),
+                                                address_of(from, o->out[0]),
+                                                address_of(from, o->out[1])};
+        call->blocks += parts * tiling.blocks_per_tile;
+        call->kernel.shared_bytes = (int)larger(call->kernel.shared_bytes, tiling.shared_bytes);
+        args->block_ends[count++] = (int32_t)call->blocks;
+    }
+}
+
+static void describe_window(const call_source *from, const op *o, kernel_call *call) {
+    const value *out = value_in(from, o->out[0]);
+    bool shares = o->kind == OP_POOL && o->variant == POOL_SUM && !o->transposed && o->window.axis[0].kernel >= 4;
+    call->kernel = window_kernel_for(from->target->narrow);
+    call->blocks = divide_up(out->rows * out->stride / (shares ? 1 : 8), BLOCK_THREADS);
+    call->args.window = (window_args){.window = o->window,
+                                      .kind = (int32_t)o->kind,
+                                      .variant = o->variant,
+                                      .transposed = o->transposed,
+                                      .stream = o->index,
+                                      .rows = (int32_t)out->rows,
+                                      .cols = (int32_t)out->cols,
+                                      .lanes = shares ? 8 : 1,
+                                      .scalar = scalars_of(from, o->kind == OP_POOL ? o : &(op){.scalar = {1}}),
+                                      .in = memory_place(from, o->in[0]),
+                                      .taps = memory_place(from, o->transposed ? o->in[1] : o->out[1]),
+                                      .out = memory_place(from, o->out[0])};
+}
+
+static void describe_norm(const call_source *from, const op *o, kernel_call *call) {
+    const value *x = value_in(from, o->in[0]);
+    bool measures = o->kind == OP_MOMENTS;
+    value_id other = o->in[measures ? 1 : 2];
+    int64_t parts = value_in(from, o->out[0])->parts;
+    call->kernel = (measures ? moments_kernel_for : normalize_kernel_for)(from->target->narrow);
+    call->blocks = measures ? parts * o->index * divide_up(x->cols, COLUMN_SUM_WIDTH)
+                            : divide_up(x->rows * x->stride / 8, BLOCK_THREADS);
+    call->args.norm =
+        (norm_args){.sets = o->index,
+                    .set_rows = (int32_t)(x->rows / o->index),
+                    .cols = (int32_t)x->cols,
+                    .parts = (int32_t)parts,
+                    .function = o->variant,
+                    .reads_early = operand_of(from, o->in[0]).is_early && (!other || operand_of(from, other).is_early),
+                    .scalar = scalars_of(from, o),
+                    .coefficients = address_of(from, o->in[measures ? 2 : 1]),
+                    .x = memory_place(from, o->in[0]),
+                    .other = memory_place(from, other),
+                    .out = memory_place(from, o->out[0])};
+}
+
+void describe_image_op(const call_source *from, kernel_call *call) {
+    const op *o = launch_op(from->plan, from->launch);
+    (o->kind < OP_MOMENTS ? describe_window : describe_norm)(from, o, call);
+}
+
+void describe_coefficients(const call_source *from, kernel_call *call) {
+    coefficients_args *args = &call->args.coefficients;
+    int count = 0;
+    call->kernel = coefficients_kernel_for(from->target->narrow);
+    call->threads = COEFFICIENT_THREADS;
+    FOR_OPS (o, from->plan, from->launch) {
+        args->jobs[count] = norm_job_for(&from->plan->program, from->run, o);
+        call->blocks += divide_up((int64_t)o->index * o->window.groups, COEFFICIENT_THREADS / 32);
+        args->block_ends[count++] = (int32_t)call->blocks;
+    }
+}

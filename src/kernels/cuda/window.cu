@@ -1,0 +1,99 @@
+// Pooling, upsampling, and random crops and flips. A thread makes eight channels of one pixel.
+#include "kernels/cuda/image_arguments.h"
+#include "kernels/cuda/places.cuh"
+#include "kernels/formulas/random.h"
+#include "kernels/formulas/windows.h"
+
+template <class T> struct WindowPixel {
+    using E = Real<T>;
+    using Values = Reals<T, 8>;
+    const window_args &args;
+    int row, col, image, y, x, lane;
+
+    // Calls visit(y, x, the source's row) over a rectangle of the source, whose lines the lanes share.
+    template <class Visit>
+    DEVICE void for_sources(index_range ys, index_range xs, int height, int width, Visit visit) const {
+#pragma unroll 1
+        for (int from_y = ys.first + lane; from_y < ys.end; from_y += args.lanes)
+#pragma unroll 4
+            for (int from_x = xs.first; from_x < xs.end; from_x++)
+                visit(from_y, from_x, (image * height + from_y) * width + from_x);
+    }
+
+    DEVICE Values pool() const {
+        const window &w = args.window;
+        index_range ys = window_places(w.axis[0], y), xs = window_places(w.axis[1], x);
+        Values result = {}, taps;
+        if (args.variant == POOL_SUM) {
+            for_sources(ys, xs, w.axis[0].large, w.axis[1].large, [&](int, int, int from) {
+                Values in = read<T, 8>(args.in, from, col);
+                UNROLLED_FOR (int i = 0; i < 8; i++) result[i] += in[i];
+            });
+            return result;
+        }
+        UNROLLED_FOR (int i = 0; i < 8; i++) {
+            result[i] = -INFINITY;
+            taps[i] = E(tap_of(&w, y, x, ys.first, xs.first));
+        }
+        for_sources(ys, xs, w.axis[0].large, w.axis[1].large, [&](int from_y, int from_x, int from) {
+            Values in = read<T, 8>(args.in, from, col);
+            UNROLLED_FOR (int i = 0; i < 8; i++)
+                keep_larger(&result[i], &taps[i], in[i], E(tap_of(&w, y, x, from_y, from_x)));
+        });
+        write<T>(args.run, args.taps, row, col, args.cols, taps);
+        return result;
+    }
+
+    DEVICE Values spread() const {
+        const window &w = args.window;
+        Values result = {};
+        for_sources(windows_holding(w.axis[0], y), windows_holding(w.axis[1], x), w.axis[0].small, w.axis[1].small,
+                    [&](int from_y, int from_x, int from) {
+                        Values in = read<T, 8>(args.in, from, col),
+                               taps = args.taps.data ? read<T, 8>(args.taps, from, col) : in;
+                        E tap = E(tap_of(&w, from_y, from_x, y, x));
+                        UNROLLED_FOR (int i = 0; i < 8; i++) result[i] += !args.taps.data || taps[i] == tap ? in[i] : 0;
+                    });
+        return result;
+    }
+
+    DEVICE Values shift() const {
+        const window_axis &down = args.window.axis[0], &across = args.window.axis[1];
+        run_clock clock = clock_of(args.run);
+        image_shift moved = draw_shift(draw_bits(clock.seed, image, args.stream, clock.draws), down.padding,
+                                       across.padding, args.variant);
+        int from = shifted_pixel(moved, args.transposed, down.large, across.large, y, x);
+        return from < 0 ? Values{} : read<T, 8>(args.in, image * down.large * across.large + from, col);
+    }
+};
+
+template <class T>
+__global__ void __launch_bounds__(BLOCK_THREADS) window_kernel(const __grid_constant__ window_args args) {
+    begin_kernel(args.run);
+    const window_axis *axes = args.window.axis;
+    uint32_t height = args.transposed ? axes[0].large : axes[0].small,
+             width = args.transposed ? axes[1].large : axes[1].small;
+    uint32_t thread = blockIdx.x * BLOCK_THREADS + threadIdx.x, index = args.lanes > 1 ? thread / 8 : thread,
+             groups = (args.cols + 7) / 8;
+    uint32_t row = index / groups, line = row / width, image = line / height;
+    WindowPixel<T> pixel{args,
+                         int(row),
+                         int(index - row * groups) * 8,
+                         int(image),
+                         int(line - image * height),
+                         int(row - line * width),
+                         int(thread) & (args.lanes - 1)};
+    wait_for_previous(args.run);
+    Reals<T, 8> result = {};
+    if (row < args.rows)
+        result = args.kind == OP_SHIFT ? pixel.shift() : args.transposed ? pixel.spread() : pixel.pool();
+    if (args.lanes > 1)
+        UNROLLED_FOR (int i = 0; i < 8; i++) result[i] = sum_across_lanes(result[i], 3);
+    UNROLLED_FOR (int i = 0; i < 8; i++) result[i] *= scalar_of<Real<T>>(args.scalar, 0);
+    if (row < args.rows && !pixel.lane) write<T>(args.run, args.out, row, pixel.col, args.cols, result);
+    stamp(args.run, 3);
+}
+
+kernel_choice window_kernel_for(wick_type narrow) {
+    return for_type(narrow, [](auto type) { return choose(window_kernel<decltype(type)>); });
+}
