@@ -19,7 +19,7 @@ if(WICK_EMULATOR AND WICK_HAS_CUDA)
   add_subdirectory(emulator)
 endif()
 
-foreach(name layers arithmetic training faults refusals checkpoints guest)
+foreach(name layers arithmetic images training faults refusals checkpoints guest)
   add_executable(test_${name} test_${name}.c)
   target_link_libraries(test_${name} PRIVATE test_support wick)
   wick_add_test(${name} cpu test_${name} cpu)

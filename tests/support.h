@@ -19,6 +19,13 @@ extern "C" {
 /* JSON without escaped quotes. */
 #define JSON(...) #__VA_ARGS__
 
+/* Sanitizers are slow, reserve terabytes of address space, and keep freed memory. */
+#ifdef WICK_SANITIZED
+enum { SANITIZED = 1 };
+#else
+enum { SANITIZED = 0 };
+#endif
+
 extern const char *test_device;
 extern bool on_gpu, on_emulator;
 

@@ -9,13 +9,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* Sanitizers reserve terabytes of address space and keep freed memory. */
-#ifdef WICK_SANITIZED
-enum { SANITIZED = 1 };
-#else
-enum { SANITIZED = 0 };
-#endif
-
 static int64_t process_pages(int field) {
     size_t length = 0;
     char *line = NULL, *at;

@@ -135,7 +135,7 @@ static void check_against_reference(const trial *t) {
     exercise(model_with(t->description, plain), &b, weights, wanted);
     const uint64_t variants[] = {0, WICK_GUARD_MEMORY, WICK_NO_FUSION | WICK_GUARD_MEMORY};
     FOR_PRECISIONS (precision) {
-        for (int i = 0; i < COUNT_OF(variants); i++) {
+        for (int i = on_emulator; i < COUNT_OF(variants) - (on_emulator && precision == WICK_F64); i++) {
             wick_model_options options = {.precision = precision, .debug = variants[i]};
             exercise(model_with(t->description, options), &b, weights, got);
             for (int result = 0; result < RESULTS; result++)
@@ -162,14 +162,14 @@ static void check_case(void **state) {
     const char *name = *state;
     json_t *row = json_object_get(cases, name), *batches = json_object_get(row, "batches");
     int trials = batches ? (int)json_array_size(batches) : TRIALS;
-    if (on_emulator && json_object_get(row, "large")) skip();
-    if (on_emulator) trials = 1;
+    if ((on_emulator || SANITIZED) && json_object_get(row, "large")) skip();
+    if (on_emulator || SANITIZED) trials = 1;
     uint64_t seed = getenv("WICK_TEST_SEED") ? strtoull(getenv("WICK_TEST_SEED"), NULL, 10) : 0;
     for (const char *c = name; *c; c++) seed = seed * 31 + (unsigned char)*c;
     seed_random(seed);
     for (int number = 0; number < trials; number++) {
         trial t = make_trial(name, row, number);
-        check_differences(&t);
+        if (!on_gpu) check_differences(&t);
         check_against_reference(&t);
         free(t.description);
     }

@@ -1,11 +1,13 @@
-/* What the ops of batch and group normalisation pass to each other. Each row has a value for every channel. */
+/* What the ops of batch and group normalisation pass to each other. */
 #pragma once
 
 #include <stdint.h>
 
-/* One part of a set. Backwards, the last two are the sums of g and of g * (x - mean). */
-typedef enum { MOMENT_COUNT, MOMENT_MEAN, MOMENT_SQUARES /* about that mean */, MOMENT_ROWS } moment_row;
+/* Moments are laid out (set, channel, part, MOMENT_SIZE), so that a warp reads a channel's together. Backwards, the
+ * last two are the sums of g and of g * (x - mean). */
+typedef enum { MOMENT_COUNT, MOMENT_MEAN, MOMENT_SQUARES /* about that mean */, MOMENT_SIZE = 4 } moment;
 
+/* Each set has these rows, with a value for every channel. */
 typedef enum {
     COEFFICIENT_CENTRE, /* apart from the shift, since x * scale would round away the spread around a large mean */
     COEFFICIENT_SCALE,

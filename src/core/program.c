@@ -134,7 +134,7 @@ value_id program_column_sums(program *p, value_id x) {
 }
 
 value_id program_moments(program *p, value_id x, value_id gradient, value_id coefficients, int64_t sets) {
-    value_id moments = program_exact_value(p, sets * MOMENT_ROWS, value_of(p, x)->cols);
+    value_id moments = program_exact_value(p, sets * MOMENT_SIZE, value_of(p, x)->cols);
     return program_emit(p, (op){OP_MOMENTS, {x, gradient, coefficients}, {moments}, .index = (int)sets});
 }
 

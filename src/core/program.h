@@ -76,7 +76,7 @@ typedef enum {
     OP_SHIFT, /* moves each image by up to the window's padding and, with `variant`, flips half, by stream `index` */
 
     /* Normalisation works on `index` sets of rows: the whole batch, or each sample. */
-    OP_MOMENTS,      /* out0 = the statistics of each part of each set of in0: see moment_row. With a gradient [in1] and
+    OP_MOMENTS,      /* out0 = the statistics of each part of each set of in0: see `moment`. With a gradient [in1] and
                       * the coefficients [in2], those of the backward pass */
     OP_COEFFICIENTS, /* out0 = each set's coefficient_rows; see norm_operand */
     OP_NORMALIZE,    /* out0 = the function `variant` of (in0 - centre) * scale + shift + [in2] * weight, with the
@@ -86,12 +86,13 @@ typedef enum {
                      * = in0's column sums */
     OP_OUTER,       /* out0 = in0^T * in1, and [out1] = in0's column sums: the gradients of a weight and a bias */
     OP_COLUMN_SUMS, /* out0 = in0's column sums */
-    OP_COLLECT,     /* out0 = the sum of in0's parts + [in1]; raises the alarm unless it is finite */
-    OP_UPDATE,      /* optimizer `index` applies the gradient in0 to the weights out0, unless the alarm is raised */
-    OP_BLEND, /* moves the weights out0 a share scalar0 of the way to in0, unless the alarm is raised; after [in1] */
-    OP_PACK,  /* refreshes the packed form of the weights out0 */
-    OP_TALLY, /* adds scalar0 * sum(in0) to the run's loss, and sum([in1]) of scalar1 labels to its hits */
-    OP_FINISH /* records the program's summary: tallies, update counts and a fault */
+    OP_COLLECT, /* out0 = the sum of in0's parts + [in1]; raises the alarm unless it is finite, or `variant` says not to
+                 */
+    OP_UPDATE,  /* optimizer `index` applies the gradient in0 to the weights out0, unless the alarm is raised */
+    OP_BLEND,   /* moves the weights out0 a share scalar0 of the way to in0, unless the alarm is raised; after [in1] */
+    OP_PACK,    /* refreshes the packed form of the weights out0 */
+    OP_TALLY,   /* adds scalar0 * sum(in0) to the run's loss, and sum([in1]) of scalar1 labels to its hits */
+    OP_FINISH   /* records the program's summary: tallies, update counts and a fault */
 } op_kind;
 
 enum { OP_INPUTS = 9, OP_OUTPUTS = 4, ROW_OP_INPUTS = 4, ROW_OP_OUTPUTS = 3 };
@@ -106,6 +107,8 @@ typedef enum {
     CONV_MOMENTS = 2,     /* an output; or where the maxima were, if out0 is pooled */
     CONV_IN_RESULT        /* an output: what that OP_NORMALIZE gave */
 } conv_operand;
+
+enum { COLLECT_UNCHECKED = 1 };
 
 typedef enum { POOL_SUM, POOL_MAX } pooling;
 

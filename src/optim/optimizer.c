@@ -62,7 +62,7 @@ wick_status optimizer_from_json(json_t *object, const char *const *other_keys, w
     const char *keys[9] = {"optimizer"};
     for (int i = 0; other_keys[i]; i++) keys[i + 1] = other_keys[i];
     wick_optimizer_defaults_sized((wick_optimizer_kind)(WICK_SGD + index), settings, sizeof *settings);
-    TRY(fields_from_json(tables[index], object, keys, settings));
+    TRY(fields_from_json(fields_of(settings->kind), object, keys, settings));
     return optimizer_check(settings);
 }
 

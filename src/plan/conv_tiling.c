@@ -1,7 +1,7 @@
 #include "plan/conv_tiling.h"
 
 /* Lets two blocks share a multiprocessor, so that one computes while the other waits. */
-enum { SHARED_LIMIT = 110 << 10 };
+enum { SHARED_LIMIT = 113 << 10 };
 
 typedef struct {
     const target *target;
@@ -147,12 +147,13 @@ static conv_tiling try_shape(const problem *q, warp_shape shape, int warps_acros
     g->chunk = (int32_t)smaller(source_span(g), 256);
     cut_tiles(q, g, pixels);
     int64_t rows = round_up(tile_pixels(g), WARP_DOWN(shape) * 16L), staged = 0;
-    int64_t sums = (rows + 2L * CONV_WARPS) * (g->channels + 8) * larger(q->element, 4);
+    int64_t sums = rows * 4 + (rows + 2L * CONV_WARPS) * (g->channels + 8) * larger(q->element, 4);
     if (tile_pixels(g) > pixels || sums > q->limit) return c;
     do {
         int64_t inner = round_up(count_slices(g), 2) * 8;
         c.patch_bytes = (int32_t)lay_out_patch(q, g);
-        c.table_bytes = (int32_t)smaller(round_up(rows * 4 + inner / 8 * SLICE_BYTES, 16), q->limit);
+        c.table_bytes = (int32_t)smaller(
+            round_up(rows * 8 + c.patch_bytes / g->pixel_bytes * 4L + inner / 8 * SLICE_BYTES, 16), q->limit);
         staged = q->patches * c.patch_bytes +
                  (transposed ? inner * (g->channels + 8) * q->element : g->channels * (inner * q->element + 16));
     } while (c.table_bytes + staged > q->limit && shrink_pass(g));
@@ -162,11 +163,12 @@ static conv_tiling try_shape(const problem *q, warp_shape shape, int warps_acros
     count_tiles(&c);
     int64_t passes = divide_up(source_span(g), g->chunk) * count_windows(q, g),
             warps = rows / 16 / WARP_DOWN(shape) * warps_across;
-    int64_t pass =
-        1000 + staged / 32 +
-        divide_up(count_slices(g), 2) * larger(warps, 4) * step_cost(q, WARP_DOWN(shape), WARP_ACROSS(shape));
+    int64_t pass = staged / 32 + divide_up(count_slices(g), 2) * larger(warps, 4) *
+                                     step_cost(q, WARP_DOWN(shape), WARP_ACROSS(shape));
     int64_t block = 1000 + passes * pass + tile_pixels(g) * smaller(g->channels, g->result_channels) / 4;
-    c.cost = divide_up(c.tiles * c.blocks_per_tile, q->target->processors) * block;
+    /* Two blocks on a multiprocessor take turns at its units, but wait for memory at the same time. */
+    int64_t turns = divide_up(c.tiles * c.blocks_per_tile, q->target->processors);
+    c.cost = turns * block + divide_up(turns, 2) * (4000 + 2000 * passes);
     return c;
 }
 
@@ -174,7 +176,7 @@ conv_tiling tile_conv(const program *p, const op *o, const target *t) {
     static const struct {
         warp_shape shape;
         int warps_across;
-    } shapes[] = {{WARP_4_BY_1, 1}, {WARP_2_BY_1, 1}, {WARP_2_BY_2, 1}, {WARP_2_BY_1, 2},
+    } shapes[] = {{WARP_4_BY_1, 1}, {WARP_4_BY_2, 1}, {WARP_2_BY_1, 1}, {WARP_2_BY_2, 1}, {WARP_2_BY_1, 2},
                   {WARP_2_BY_4, 1}, {WARP_2_BY_2, 2}, {WARP_2_BY_1, 4}, {WARP_2_BY_4, 2}};
     problem q = problem_for(p, o, o->in[0], o->out[0], t);
     conv_tiling best = {.cost = INT64_MAX};
@@ -204,7 +206,8 @@ conv_tiling tile_conv_gradient(const program *p, const op *o, const target *t) {
         cut_tiles(&q, g, pixels);
         int64_t rows = round_up(tile_pixels(g), 16), patch = lay_out_patch(&q, g),
                 stage = patch + rows * (g->channels + 8) * q.element;
-        c.table_bytes = (int32_t)(rows * 4 + 2L * GRADIENT_WARP_TILES * CONV_WARPS * SLICE_BYTES + 16);
+        c.table_bytes = (int32_t)round_up(
+            16 + rows * 12 + patch / g->pixel_bytes * 8 + 2L * GRADIENT_WARP_TILES * CONV_WARPS * SLICE_BYTES, 16);
         c.patch_bytes = (int32_t)patch;
         c.stage_bytes = (int32_t)stage;
         if (c.table_bytes + 2 * stage <= q.limit) break;

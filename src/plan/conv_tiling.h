@@ -15,9 +15,9 @@ enum { SLICE_BYTES = 12 };
 enum { GRADIENT_WARP_TILES = 5 };
 
 /* A warp's tiles of 16 pixels by 16 channels. */
-typedef enum { WARP_4_BY_1, WARP_2_BY_1, WARP_2_BY_2, WARP_2_BY_4 } warp_shape;
-#define WARP_DOWN(shape) ((shape) == WARP_4_BY_1 ? 4 : 2)
-#define WARP_ACROSS(shape) ((shape) == WARP_2_BY_4 ? 4 : (shape) == WARP_2_BY_2 ? 2 : 1)
+typedef enum { WARP_4_BY_1, WARP_4_BY_2, WARP_2_BY_1, WARP_2_BY_2, WARP_2_BY_4 } warp_shape;
+#define WARP_DOWN(shape) ((shape) <= WARP_4_BY_2 ? 4 : 2)
+#define WARP_ACROSS(shape) ((shape) == WARP_2_BY_4 ? 4 : (shape) == WARP_2_BY_2 || (shape) == WARP_4_BY_2 ? 2 : 1)
 
 typedef struct {
     int32_t source, result; /* extents */

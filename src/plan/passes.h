@@ -18,6 +18,8 @@ void extend_convolutions(program *p, const target *t);
 /* precision.c */
 void choose_types(program *p, const target *t);
 /* reductions.c */
+/* Into how many parts a product with few results and a long sum is cut. */
+int64_t inner_parts(const program *p, const op *o, const target *t);
 void split_reductions(program *p, const target *t);
 void defer_blends(program *p);
 void defer_reductions(program *p);

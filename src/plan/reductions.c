@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 /* Putting off a weight gradient keeps its operands alive. */
-enum { DEFERRED_BYTES_LIMIT = 96 << 20 };
+enum { DEFERRED_BYTES_LIMIT = 128 << 20 };
 /* One block adds up a loss; beyond this many rows, others first add up parts of it. */
 enum { TALLY_ROWS_LIMIT = 4096 };
 
@@ -26,6 +26,28 @@ static bool readers_add_parts(const program *p, value_id x) {
            (p->ops.items[v->last_reader].kind == OP_COLLECT || p->ops.items[v->last_reader].kind == OP_TALLY);
 }
 
+int64_t inner_parts(const program *p, const op *o, const target *t) {
+    const value *out = value_of(p, o->out[0]);
+    if (o->kind != OP_PRODUCT || !target_is_gpu(t) || value_of(p, o->in[0])->cols < 4096 || uses_library(p, o, t))
+        return 1;
+    return larger(1, smaller(value_of(p, o->in[0])->cols / 512,
+                             t->processors / (divide_up(out->rows, 32) * divide_up(out->cols, 32))));
+}
+
+/* Returns the op that is left to add the bias. */
+static op emit_bare_product(program *p, const op *o, int64_t parts) {
+    value result = *value_of(p, o->out[0]);
+    value_id sums = program_exact_value(p, result.rows, result.cols);
+    if (sums) value_of(p, sums)->parts = parts;
+    if (sums && parts == 1) value_of(p, sums)->type = result.type;
+    program_emit(p, (op){OP_PRODUCT, {o->in[0], o->in[1]}, {sums}, .transposed = o->transposed});
+    if (parts > 1)
+        sums = program_emit(
+            p,
+            (op){OP_COLLECT, {sums}, {program_exact_value(p, result.rows, result.cols)}, .variant = COLLECT_UNCHECKED});
+    return (op){OP_MAP, {sums, o->in[2]}, {o->out[0]}, .variant = o->in[2] ? FN_ADD : FN_COPY};
+}
+
 static void insert_column_sums(program *p, const target *t) {
     op_list old = rewrite_begin(p);
     bool has_summed_losses = false;
@@ -40,12 +62,8 @@ static void insert_column_sums(program *p, const target *t) {
             program_emit(p, (op){OP_COLUMN_SUMS, {o->in[0]}, .out = {o->out[1]}});
             o->out[1] = 0;
         }
-        if (o->kind == OP_PRODUCT && o->in[2] && uses_library(p, o, t)) {
-            op add = {OP_MAP, {program_value_like(p, o->out[0]), o->in[2]}, {o->out[0]}, .variant = FN_ADD};
-            if (add.in[0]) value_of(p, add.in[0])->type = value_of(p, o->out[0])->type;
-            program_emit(p, (op){OP_PRODUCT, {o->in[0], o->in[1]}, {add.in[0]}, .transposed = o->transposed});
-            *o = add;
-        }
+        if (o->kind == OP_PRODUCT && (inner_parts(p, o, t) > 1 || (o->in[2] && uses_library(p, o, t))))
+            *o = emit_bare_product(p, o, inner_parts(p, o, t));
         program_emit(p, *o);
     }
     rewrite_end(p, &old);
@@ -108,7 +126,7 @@ void defer_reductions(program *p) {
     int64_t bytes = 0;
     FOR_EACH (o, old) {
         bool full = is_reduction(o) && (bytes > DEFERRED_BYTES_LIMIT || deferred.count == MAX_GRADIENT_JOBS);
-        if (full || reads_deferred(o, &deferred) || o->kind > OP_COLUMN_SUMS) {
+        if (full || reads_deferred(o, &deferred) || (o->kind > OP_COLUMN_SUMS && o->variant != COLLECT_UNCHECKED)) {
             emit_deferred(p, &deferred);
             bytes = 0;
         }

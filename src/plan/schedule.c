@@ -23,7 +23,8 @@ static launch_kind kind_for(const program *p, int index, const target *t) {
         const value *weights = value_of(p, o->in[1]);
         bool small = target_is_gpu(t) ? value_bytes(weights) <= 2 * (int64_t)CHAIN_WEIGHT_LIMIT
                                       : weights->rows * weights->cols <= CHAIN_WEIGHT_LIMIT;
-        return t->fuse && small && chain_fits(p, index, 1, t) ? LAUNCH_CHAIN : LAUNCH_PRODUCT;
+        return t->fuse && small && value_of(p, o->out[0])->parts == 1 && chain_fits(p, index, 1, t) ? LAUNCH_CHAIN
+                                                                                                    : LAUNCH_PRODUCT;
     }
     case OP_RESHAPE: return LAUNCH_RESHAPE;
     case OP_CONV: return LAUNCH_CONV;

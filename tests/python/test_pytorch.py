@@ -132,3 +132,12 @@ def test_benchmark_loss_follows_for_50_steps(name, precision):
     description = mlp(spec["widths"], {"xent": "cross_entropy", "mse": "mse"}[spec["loss"]])
     gap, _ = train_both(description, precision, torch.optim.AdamW, 50, spec["batch"])
     assert gap < {"f64": 1e-10, "f32": 1e-3, "bf16": 2e-2}[precision]
+
+
+@pytest.mark.parametrize("name", ["mnist-cnn", "resnet20"])
+def test_bundled_cnn_follows_for_50_steps_in_float32(name):
+    description = json.loads((wick.ROOT / f"models/{name}.json").read_text())
+    description["train"] = {"optimizer": "sgd", "lr": 0.001, "momentum": 0.9}
+    gap, _ = train_both(description, "f32", lambda p: torch.optim.SGD(p, 0.001, 0.9), 50, 16)
+    print(f"{name}: the losses differ by at most {gap:.1e}")
+    assert gap < 1e-2

@@ -7,11 +7,12 @@ enum { PIECE_ROWS = 64, PIECE_COLS = 64 };
 static void moments_piece(const cpu_launch *work, const op *o, int64_t piece) {
     matrix x = matrix_of(work, o->in[0]), gradient = matrix_of(work, o->in[1]), result = matrix_of(work, o->out[0]);
     int64_t set = piece % o->index, part = piece / o->index, set_rows = x.rows / o->index;
-    span rows = share_of(part, value_of(&work->plan->program, o->out[0])->parts, set_rows);
+    int64_t parts = value_of(&work->plan->program, o->out[0])->parts;
+    span rows = share_of(part, parts, set_rows);
     rows.first += set * set_rows;
     const real *pivots = o->in[2] ? row_of(matrix_of(work, o->in[2]), set * COEFFICIENT_ROWS + COEFFICIENT_CENTRE)
                                   : row_of(x, rows.first);
-    real *out = part_of(work, o->out[0], part) + set * MOMENT_ROWS * result.stride;
+
     for (int64_t first = 0; first < x.cols; first += PIECE_COLS) {
         int64_t count = smaller(PIECE_COLS, x.cols - first);
         double sums[PIECE_COLS] = {0}, products[PIECE_COLS] = {0};
@@ -24,8 +25,8 @@ static void moments_piece(const cpu_launch *work, const op *o, int64_t piece) {
             }
         }
         for (int64_t c = 0; c < count; c++) {
-            real *own = out + first + c, *mean = own + MOMENT_MEAN * result.stride,
-                 *squares = own + MOMENT_SQUARES * result.stride;
+            real *own = result.data + ((set * x.cols + first + c) * parts + part) * MOMENT_SIZE;
+            real *mean = own + MOMENT_MEAN, *squares = own + MOMENT_SQUARES;
             *own = R(rows.count);
             *mean = R(sums[c]);
             *squares = R(products[c]);

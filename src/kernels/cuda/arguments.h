@@ -117,6 +117,7 @@ typedef struct {
     run_args run;
     operand_args a, b;
     int32_t rows, cols, inner, function;
+    int32_t tiles, part_length; /* a part of the result sums this much of the inner size */
     scalar_pair scalar;
     place bias, other, out, bare;
     /* If the launch loads its own left operand: */
@@ -184,7 +185,7 @@ typedef struct {
 typedef struct {
     const char *terms, *before;
     char *sum;
-    int32_t rows, cols, parts;
+    int32_t rows, cols, parts, is_checked;
 } collect_job;
 
 /* With many parts, this many threads share each sum. */

@@ -33,10 +33,10 @@ static int64_t count_tiles(int64_t rows, int64_t cols, tile_size size) {
 static void describe_product(const call_source *from, kernel_call *call) {
     const op *first = launch_op(from->plan, from->launch), *o = first + from->launch->op_count - 1;
     const value *out = value_in(from, o->out[0]);
-    int64_t inner = value_in(from, o->in[0])->cols;
-    for (tile_size size = TILE_SMALL; size <= TILE_LARGE; size++) {
+    int64_t inner = value_in(from, o->in[0])->cols, part_length = round_up(divide_up(inner, out->parts), 8);
+    for (tile_size size = out->parts > 1 ? TILE_MEDIUM : TILE_SMALL; size <= TILE_LARGE; size++) {
         if (size == TILE_WIDE) continue;
-        call->kernel = product_kernel_for(from->target->narrow, size, o->transposed, inner);
+        call->kernel = product_kernel_for(from->target->narrow, size, o->transposed, part_length);
         call->blocks = count_tiles(out->rows, out->cols, size);
         if (call->blocks <= 2 * (int64_t)from->target->processors &&
             call->kernel.shared_bytes <= from->target->shared_bytes)
@@ -48,15 +48,20 @@ static void describe_product(const call_source *from, kernel_call *call) {
                                         .cols = (int32_t)out->cols,
                                         .inner = (int32_t)inner,
                                         .function = o->variant,
+                                        .tiles = (int32_t)call->blocks,
+                                        .part_length = (int32_t)part_length,
                                         .scalar = scalars_of(from, o),
                                         .bias = memory_place(from, o->in[2]),
                                         .other = memory_place(from, o->in[3]),
                                         .out = memory_place(from, o->out[0]),
                                         .bare = memory_place(from, o->out[1])};
+    call->blocks *= out->parts;
+    if (out->parts > 1) call->args.product.out.row_bytes = (int32_t)value_row_bytes(out);
     if (first == o) return;
     product_args *args = &call->args.product;
     call->kernel = loading_product_kernel_for(from->target->narrow, inner);
     call->blocks = count_tiles(out->rows, out->cols, TILE_SMALL);
+    args->tiles = (int32_t)call->blocks;
     args->order = from->run->order;
     args->buffer = buffer_of(from, first);
     args->scaling = scalars_of(from, first + 1 < o ? first + 1 : &(op){.scalar = {1, 0}});
@@ -157,8 +162,9 @@ static void describe_collect(const call_source *from, kernel_call *call) {
     FOR_OPS (o, from->plan, from->launch) {
         const value *terms = value_in(from, o->in[0]);
         args->jobs[args->job_count] =
-            (collect_job){address_of(from, o->in[0]), address_of(from, o->in[1]), address_of(from, o->out[0]),
-                          (int32_t)terms->rows,       (int32_t)terms->cols,       (int32_t)terms->parts};
+            (collect_job){address_of(from, o->in[0]),     address_of(from, o->in[1]), address_of(from, o->out[0]),
+                          (int32_t)terms->rows,           (int32_t)terms->cols,       (int32_t)terms->parts,
+                          o->variant != COLLECT_UNCHECKED};
         call->blocks += divide_up(terms->rows * terms->stride / 4,
                                   BLOCK_THREADS / (terms->parts >= COLLECT_LANES ? COLLECT_LANES : 1));
         args->block_ends[args->job_count++] = (int32_t)call->blocks;

@@ -91,6 +91,8 @@ template <class T, class Tile> DEVICE void step_among_products(const Tile &tile,
     if (step.form == SHORT_LOSS) return score_step<T, true>(tile, step);
     if (step.form == PRODUCT_ANY) return product_step<T, PRODUCT_ANY>(tile, step);
     if (step.form == LABELS) return load_labels(tile, step);
+    if (step.kind == OP_MAP) return map_step<T>(tile, step);
+    if (step.kind == OP_DROPOUT) return dropout_step<T>(tile, step);
     rare_step<T>(tile, step);
 }
 

@@ -15,19 +15,18 @@ template <class E> struct ChannelSums {
         }
     }
 
-    // Writes one part's moment_rows, for `cols` channels from `out` on. `scratch` holds two values a channel and warp.
-    DEVICE void finish(E *scratch, int shift, E count, bool backwards, E *out, int cols, int stride) {
+    // Writes one of `parts` moments, for `cols` channels from `out` on. `scratch` holds two values a channel and warp.
+    DEVICE void finish(E *scratch, int shift, E count, bool backwards, E *out, int cols, int parts) {
         int channels = 8 << shift, col = (threadIdx.x & ((1 << shift) - 1)) * 8;
+        // After the first exchange, half of the lanes carry the sums and the other half the products.
+        bool upper = lane_index() >= 16;
+        Vector<E, 8> carried;
+        UNROLLED_FOR (int i = 0; i < 8; i++)
+            carried[i] = (upper ? products[i] : sums[i]) + __shfl_xor_sync(~0u, upper ? sums[i] : products[i], 16);
 #pragma unroll 1
-        for (int apart = 1 << shift; apart < 32; apart *= 2)
-            UNROLLED_FOR (int i = 0; i < 8; i++) {
-                sums[i] += __shfl_xor_sync(~0u, sums[i], apart);
-                products[i] += __shfl_xor_sync(~0u, products[i], apart);
-            }
-        if (lane_index() < 1 << shift) {
-            store(scratch + warp_index() * 2 * channels + col, sums);
-            store(scratch + (warp_index() * 2 + 1) * channels + col, products);
-        }
+        for (int apart = 1 << shift; apart < 16; apart *= 2)
+            UNROLLED_FOR (int i = 0; i < 8; i++) carried[i] += __shfl_xor_sync(~0u, carried[i], apart);
+        if (lane_index() % 16 < 1 << shift) store(scratch + (warp_index() * 2 + upper) * channels + col, carried);
         __syncthreads();
         int own = threadIdx.x >> shift;
         if (own >= 8 || col + own >= cols) return;
@@ -38,9 +37,7 @@ template <class E> struct ChannelSums {
         }
         UNROLLED_FOR (int i = 0; i < 8; i++) centre = i == own ? pivot[i] : centre;
         if (!backwards) centre_moments(count, centre, &sum, &product);
-        out[MOMENT_COUNT * stride + col + own] = count;
-        out[MOMENT_MEAN * stride + col + own] = sum;
-        out[MOMENT_SQUARES * stride + col + own] = product;
+        store(out + int64_t(col + own) * parts * MOMENT_SIZE, Vector<E, MOMENT_SIZE>{{count, sum, product}});
     }
 };
 

@@ -12,12 +12,8 @@ template <class T> using Real = std::conditional_t<std::is_same_v<T, double>, do
 
 // Calls pick with a value of the T that a wick_type stands for.
 template <class Pick> kernel_choice for_type(wick_type narrow, Pick pick) {
-#if QUICK < 1
     if (narrow == WICK_FLOAT64) return pick(double{});
-#endif
-#if QUICK < 2
     if (narrow == WICK_FLOAT32) return pick(float{});
-#endif
     return pick(bf16{});
 }
 
@@ -147,6 +143,11 @@ template <class Visit> DEVICE void for_lane_distances(int shift, Visit visit) {
 template <class E, class Combine> DEVICE E across_lanes(E value, int shift, Combine combine) {
     for_lane_distances(shift, [&](int apart) { value = combine(value, __shfl_xor_sync(~0u, value, apart)); });
     return value;
+}
+
+// Whole-number division takes some 25 instructions, and this 6.
+DEVICE uint32_t quotient(uint32_t number, uint32_t divisor) {
+    return number < 1 << 20 ? uint32_t((float(number) + 0.5f) / float(divisor)) : number / divisor;
 }
 
 // Divides a number below 2^15, given reciprocal_of(divisor).

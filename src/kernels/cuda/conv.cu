@@ -33,9 +33,9 @@ DEVICE Fragment load_fragment(const PatchRows<T, DOWN> &from, int row, int k) {
 template <class T, bool TRANSPOSED> struct ConvStage {
     const conv_args &args;
     const conv_geometry &g;
-    const PixelTile &tile;
     int first_channel;
     Slice *slices;
+    int *patch_rows;
     char *patch;
     Pass<T> pass;
 
@@ -97,31 +97,24 @@ template <class T, bool TRANSPOSED> struct ConvStage {
         }
     }
 
-    // Starts the copies of what may be read early, or of the rest.
+    // Starts the copies of those patches that may be read early, or of the rest.
     DEVICE void start(const PatchShare<T> &share, bool early, bool late) const {
         auto is_due = [&](const operand_args &value) { return value.data && (value.is_early ? early : late); };
         bool source = is_due(args.source), addend = is_due(args.in_addend);
         if (source || addend)
-            share.for_pixels(g, tile, pass, [&](int offset, uint32_t row, bool inside, Pixel) {
-                if (source) share.copy(patch + offset, args.source, row, inside);
-                if (addend) share.copy(addend_patch() + offset, args.in_addend, row, inside);
+            share.for_pixels(g, patch_rows, [&](int offset, int entry) {
+                if (source) share.copy(patch + offset, args.source, entry);
+                if (addend) share.copy(addend_patch() + offset, args.in_addend, entry);
             });
-        if (is_due(args.weights)) stage_weights();
     }
 
-    // Each thread normalises what it copied. Padding stays zero. A tile stores the pixels up to where the next starts.
+    // Each thread normalises what it copied. Padding stays zero.
     DEVICE void normalize(const PatchShare<T> &share) const {
         constexpr int N = PatchShare<T>::WIDTH;
         Coefficients<Real<T>, N> norm(args.in_coefficients, g.source_channels, share.channel);
-        auto owned = [&](int i, int first) {
-            return first + g.axis[i].tile < g.axis[i].tiles * g.axis[i].tile ? g.axis[i].tile * g.axis[i].source_step
-                                                                             : g.axis[i].patch;
-        };
-        int owned_down = args.in_result && !first_channel ? owned(0, tile.first.y) : 0,
-            owned_across = owned(1, tile.first.x);
         wait_for_copies<0>();
-        share.for_pixels(g, tile, pass, [&](int offset, uint32_t row, bool inside, Pixel p) {
-            if (!inside) return;
+        share.for_pixels(g, patch_rows, [&](int offset, int entry) {
+            if (entry < 0) return;
             Reals<T, N> addend =
                 args.in_addend.data ? convert<Real<T>>(load<T, N>(addend_patch() + offset)) : Reals<T, N>{};
             Reals<T, N> values = norm.apply(convert<Real<T>>(load<T, N>(patch + offset)), addend);
@@ -129,8 +122,7 @@ template <class T, bool TRANSPOSED> struct ConvStage {
             if (share.bytes < 16) clear_from(values, share.bytes / int(sizeof(T)));
             Vector<T, N> narrow = convert<T>(values);
             store(patch + offset, narrow);
-            if (p.y < owned_down && p.x < owned_across)
-                store(args.in_result + share.offset_in(args.source, row), narrow);
+            if (entry >= OWN_PIXEL) store(args.in_result + share.offset_in(args.source, entry), narrow);
         });
     }
 };
@@ -142,30 +134,41 @@ __global__ void __launch_bounds__(BLOCK_THREADS, sizeof(T) == 8 ? 1 : 2)
     begin_kernel(args.run);
     const conv_geometry &g = args.geometry;
     uint32_t channel_tiles = (g.result_channels + g.channels - 1) >> (log2_of(g.channels));
-    int tile_index = channel_tiles > 1 ? blockIdx.x / channel_tiles : blockIdx.x,
+    int tile_index = channel_tiles > 1 ? quotient(blockIdx.x, channel_tiles) : blockIdx.x,
         first_channel = (blockIdx.x - tile_index * channel_tiles) * g.channels;
     int rows = round_to(PixelTile::size(g), DOWN * 16), warp = __shfl_sync(~0u, warp_index(), 0);
     int row = (warp >> (log2_of(g.warps_across))) * DOWN * 16, col = (warp & (g.warps_across - 1)) * ACROSS * 16;
     char *shared = pinned_shared_memory();
-    int *pixels = reinterpret_cast<int *>(shared);
+    int *tile_rows = reinterpret_cast<int *>(shared), *pixels = tile_rows + rows, *patch_rows = pixels + rows;
     const PixelTile tile(g, tile_index);
     const ChannelRange channels(g, first_channel);
-    const ConvEpilogue<T> epilogue{args, g, tile, shared, first_channel};
-    list_pixels(g, pixels, rows);
-
+    const ConvEpilogue<T> epilogue{args, g, tile, tile_rows, reinterpret_cast<Real<T> *>(pixels), first_channel};
     WarpProduct<T, DOWN, ACROSS> product;
-    bool has_waited = false;
+    bool has_waited = false, is_first_pass = true;
     for (int skipped[2] = {0, 0}, channel = channels.first;;) {
         Pass<T> pass{{TapRange::of<TRANSPOSED>(g.axis[0], tile.phase[0], skipped[0]),
                       TapRange::of<TRANSPOSED>(g.axis[1], tile.phase[1], skipped[1])},
                      channel,
                      min(g.chunk, channels.end - channel)};
         if (pass.taps[0].count <= 0 || pass.taps[1].count <= 0) break;
-        ConvStage<T, TRANSPOSED> stage{
-            args, g, tile, first_channel, reinterpret_cast<Slice *>(pixels + rows), shared + args.table_bytes, pass};
+        ConvStage<T, TRANSPOSED> stage{args,          g,
+                                       first_channel, reinterpret_cast<Slice *>(patch_rows + patch_size(g)),
+                                       patch_rows,    shared + args.table_bytes,
+                                       pass};
         PatchShare<T> share(pass);
         int inner = stage.inner();
         pass.list_slices(g, stage.slices, inner / 8);
+        __syncthreads();
+        // The weights are the most to fetch, so they are on their way while the tables of rows are made.
+        if (!has_waited && !args.weights.is_early) {
+            wait_for_previous(args.run);
+            has_waited = true;
+        }
+        stage.stage_weights();
+        if (is_first_pass) list_pixels(g, pixels, rows);
+        if (is_first_pass) list_tile_rows(g, tile, tile_rows, rows);
+        is_first_pass = false;
+        list_patch_rows(g, tile, pass, args.in_result && !first_channel, patch_rows);
         __syncthreads();
 #pragma unroll 1
         for (bool early = true;; early = false) {
@@ -184,7 +187,7 @@ __global__ void __launch_bounds__(BLOCK_THREADS, sizeof(T) == 8 ? 1 : 2)
             PatchRows<T, DOWN> left(stage.patch, pixels + row);
             SharedOperand<T, TRANSPOSED> right = stage.weights();
             right.at = right.address(col, 0);
-#pragma unroll(sizeof(T) == 2 && ACROSS < 4 ? 3 : 1)
+#pragma unroll(sizeof(T) > 2 ? 1 : DOWN * ACROSS < 8 ? 3 : 2)
             for (int k = 0; k < inner; k += 16) {
                 left.seek(stage.slices + k / 8);
                 product.add(left, SharedOperand<T, TRANSPOSED>{right.address(0, k), right.row_bytes}, 0);
@@ -198,13 +201,13 @@ __global__ void __launch_bounds__(BLOCK_THREADS, sizeof(T) == 8 ? 1 : 2)
         skipped[0] += row_goes_on ? 0 : g.axis[0].window;
         skipped[1] = row_goes_on ? skipped[1] + g.axis[1].window : 0;
     }
-    if (!has_waited) { // a phase without taps
+    if (is_first_pass) { // a phase without taps
+        list_tile_rows(g, tile, tile_rows, rows);
         wait_for_previous(args.run);
         __syncthreads();
     }
     stamp(args.run, 4);
     if (row < rows) product.store_tiles([&](int r, int c) { return epilogue.sums_at(row + r, col + c); });
-    __syncthreads();
     epilogue.run(tile_index, rows);
     stamp(args.run, 5);
 }
@@ -218,6 +221,7 @@ kernel_choice conv_kernel_for(wick_type narrow, warp_shape shape, bool transpose
         using T = decltype(type);
         if constexpr (sizeof(T) < 8) { // float64 has the one shape
             if (shape == WARP_4_BY_1) return choose_conv<T, WARP_4_BY_1>(transposed);
+            if (shape == WARP_4_BY_2) return choose_conv<T, WARP_4_BY_2>(transposed);
             if (shape == WARP_2_BY_2) return choose_conv<T, WARP_2_BY_2>(transposed);
             if (shape == WARP_2_BY_4) return choose_conv<T, WARP_2_BY_4>(transposed);
         }

@@ -12,13 +12,12 @@ template <class T> struct ConvEpilogue {
     const conv_args &args;
     const conv_geometry &g;
     const PixelTile &tile;
-    char *shared;
+    const int *rows; // of the tile's pixels in the result
+    E *sums;
     int first_channel;
     int shift = log2_of(g.channels / 8), own = (threadIdx.x & ((1 << shift) - 1)) * 8, col = first_channel + own;
 
-    DEVICE E *sums_at(int pixel, int channel) const {
-        return reinterpret_cast<E *>(shared) + pixel * (g.channels + 8) + channel;
-    }
+    DEVICE E *sums_at(int pixel, int channel) const { return sums + pixel * (g.channels + 8) + channel; }
 
     template <class Visit> DEVICE void for_pixels(int count, Visit visit) const {
 #pragma unroll 1
@@ -31,7 +30,7 @@ template <class T> struct ConvEpilogue {
     DEVICE void prefetch() const {
         if (!args.other.data || args.pool[0]) return;
         for_pixels(PixelTile::size(g), [&](int pixel) {
-            int row = tile.row(g, pixel);
+            int row = rows[pixel];
             auto ask = [&](const place &p) {
                 if (p.data && row >= 0)
                     prefetch_to_cache(p.data + int64_t(row) * p.row_bytes +
@@ -44,9 +43,9 @@ template <class T> struct ConvEpilogue {
 
     DEVICE Values read_if_given(const place &p, int row) const { return p.data ? read<T, 8>(p, row, col) : Values{}; }
 
-    DEVICE Values biased(Values sums, const Values &bias) const {
-        UNROLLED_FOR (int i = 0; i < 8; i++) sums[i] += bias[i];
-        return sums;
+    DEVICE Values biased(Values values, const Values &bias) const {
+        UNROLLED_FOR (int i = 0; i < 8; i++) values[i] += bias[i];
+        return values;
     }
 
     DEVICE Values finish_pixel(int row, Values values, const Values &other) const {
@@ -58,12 +57,12 @@ template <class T> struct ConvEpilogue {
 
     DEVICE void pool(const Values &bias) const {
         const tile_axis &down = g.axis[0], &across = g.axis[1];
-        uint32_t height = down.tile / args.pool[0], width = across.tile / args.pool[1];
-        uint32_t by_height = (0x7fffffffu + height) / height, by_width = (0x7fffffffu + width) / width;
-        int all_down = down.result / args.pool[0], all_across = across.result / args.pool[1];
-        Pixel first = {tile.first.image, tile.first.y / args.pool[0], tile.first.x / args.pool[1]};
+        int height = quotient(down.tile, args.pool[0]), width = quotient(across.tile, args.pool[1]);
+        int all_down = quotient(down.result, args.pool[0]), all_across = quotient(across.result, args.pool[1]);
+        Pixel first = {tile.first.image, int(quotient(tile.first.y, args.pool[0])),
+                       int(quotient(tile.first.x, args.pool[1]))};
         for_pixels(g.tile_images * height * width, [&](int index) {
-            Pixel p = pixel_at(index, height, by_height, width, by_width);
+            Pixel p = pixel_at(index, height, args.pooled_reciprocals[0], width, args.pooled_reciprocals[1]);
             if (first.image + p.image >= g.images || first.y + p.y >= all_down || first.x + p.x >= all_across) return;
             int row = ((first.image + p.image) * all_down + first.y + p.y) * all_across + first.x + p.x;
             Values best, taps = {}, other = read_if_given(args.other, row);
@@ -73,9 +72,9 @@ template <class T> struct ConvEpilogue {
             for (int y = 0; y < args.pool[0]; y++)
 #pragma unroll 2
                 for (int x = 0; x < args.pool[1]; x++, tap++) {
-                    Values sums = load<E, 8>(sums_at(
+                    Values candidates = load<E, 8>(sums_at(
                         (p.image * down.tile + p.y * args.pool[0] + y) * across.tile + p.x * args.pool[1] + x, own));
-                    UNROLLED_FOR (int i = 0; i < 8; i++) keep_larger(&best[i], &taps[i], sums[i], tap);
+                    UNROLLED_FOR (int i = 0; i < 8; i++) keep_larger(&best[i], &taps[i], candidates[i], tap);
                 }
             if (args.pooled_taps.data) write<T>(args.run, args.pooled_taps, row, col, g.result_channels, taps);
             finish_pixel(row, biased(best, bias), other);
@@ -85,7 +84,7 @@ template <class T> struct ConvEpilogue {
     DEVICE void fold_norm(const Values &bias) const {
         Coefficients<E, 8> norm(args.coefficients, g.result_channels, min(col, (g.result_channels - 1) & -8));
         for_pixels(PixelTile::size(g), [&](int pixel) {
-            int row = tile.row(g, pixel);
+            int row = rows[pixel];
             if (row >= 0)
                 finish_pixel(row,
                              norm.apply(biased(load<E, 8>(sums_at(pixel, own)), bias), read_if_given(args.addend, row)),
@@ -94,33 +93,96 @@ template <class T> struct ConvEpilogue {
     }
 
     DEVICE int existing_pixels() const {
-        auto along = [&](int i, int first) {
-            return max(0, min(g.axis[i].tile,
-                              (g.axis[i].result - tile.phase[i] + g.axis[i].phases - 1) / g.axis[i].phases - first));
+        auto along = [](const tile_axis &a, int phase, int first) {
+            return max(
+                0, min(a.tile,
+                       (a.phases == 1 ? a.result : int(quotient(a.result - phase + a.phases - 1, a.phases))) - first));
         };
-        return min(g.tile_images, g.images - tile.first.image) * along(0, tile.first.y) * along(1, tile.first.x);
+        return min(g.tile_images, g.images - tile.first.image) * along(g.axis[0], tile.phase[0], tile.first.y) *
+               along(g.axis[1], tile.phase[1], tile.first.x);
     }
 
-    DEVICE void run(int tile_index, int rows) const {
-        bool has_channels = col < g.result_channels, backwards = args.normalized.data;
-        Values bias = args.bias && has_channels ? load<E, 8>(args.bias + col * sizeof(E)) : Values{};
+    DEVICE int64_t offset_of(int row) const {
+        return int64_t(uint32_t(row * round_to(g.result_channels, ROW_ALIGNMENT) + col)) * sizeof(T);
+    }
+
+    DEVICE void take_pivot(ChannelSums<E> &moments, const Values &bias) const {
+        if (!args.normalized.data && args.function == FN_COPY)
+            moments.pivot = biased(load<E, 8>(sums_at(0, own)), bias);
+    }
+
+    // The epilogue's instructions take as long as the product, so the two usual forms have nothing else in their loops.
+    DEVICE void run_forwards(ChannelSums<E> &moments, const Values &bias) const {
+        __syncthreads();
+        take_pivot(moments, bias);
+        for_pixels(PixelTile::size(g), [&](int pixel) {
+            int row = rows[pixel];
+            Values values = biased(load<E, 8>(sums_at(pixel, own)), bias);
+            if (row < 0) return;
+            if (args.function == FN_RELU) values = apply_each<FN_RELU>(values, values, E(0), E(0));
+            store(args.out.data + offset_of(row), convert<T>(values));
+            if (args.moments) moments.add(values, values, false);
+        });
+    }
+
+    DEVICE void run_backwards(ChannelSums<E> &moments) const {
+        constexpr int AT_ONCE = 8 / sizeof(T);
+        int step = BLOCK_THREADS >> shift, count = col < g.result_channels ? PixelTile::size(g) : 0;
+#pragma unroll 1
+        for (int base = 0; base < PixelTile::size(g); base += AT_ONCE * step) {
+            int first = base + (threadIdx.x >> shift), own_rows[AT_ONCE];
+            Vector<T, 8> addends[AT_ONCE], gates[AT_ONCE], xs[AT_ONCE];
+            UNROLLED_FOR (int i = 0; i < AT_ONCE; i++) {
+                own_rows[i] = first + i * step < count ? rows[first + i * step] : -1;
+                if (own_rows[i] >= 0) gates[i] = load<T, 8>(args.other.data + offset_of(own_rows[i]));
+                if (own_rows[i] >= 0 && args.addend.data)
+                    addends[i] = load<T, 8>(args.addend.data + offset_of(own_rows[i]));
+                if (own_rows[i] >= 0 && args.moments) xs[i] = load<T, 8>(args.normalized.data + offset_of(own_rows[i]));
+            }
+            if (!base) __syncthreads();
+            UNROLLED_FOR (int i = 0; i < AT_ONCE; i++) {
+                if (own_rows[i] < 0) continue;
+                Values values = load<E, 8>(sums_at(first + i * step, own));
+                if (args.addend.data) values = biased(values, convert<E>(addends[i]));
+                values = apply_each<FN_RELU_SLOPE>(values, convert<E>(gates[i]), E(0), E(0));
+                store(args.out.data + offset_of(own_rows[i]), convert<T>(values));
+                if (args.moments) moments.add(convert<E>(xs[i]), values, true);
+            }
+        }
+    }
+
+    DEVICE void run_any(ChannelSums<E> &moments, const Values &bias) const {
+        bool backwards = args.normalized.data;
+        __syncthreads();
         if (args.pool[0]) return pool(bias);
         if (args.coefficients && !backwards) return fold_norm(bias);
-        ChannelSums<E> moments{};
-        if (backwards && has_channels) moments.pivot = load<E, 8>(args.coefficients + col * sizeof(E));
-        if (!backwards && args.function == FN_COPY) moments.pivot = biased(load<E, 8>(sums_at(0, own)), bias);
+        take_pivot(moments, bias);
         for_pixels(PixelTile::size(g), [&](int pixel) {
-            int row = tile.row(g, pixel);
+            int row = rows[pixel];
             if (row < 0) return;
             Values addend = read_if_given(args.addend, row), other = read_if_given(args.other, row),
                    x = read_if_given(args.normalized, row);
             Values result = finish_pixel(row, biased(biased(load<E, 8>(sums_at(pixel, own)), bias), addend), other);
             if (args.moments) moments.add(backwards ? x : result, result, backwards);
         });
+    }
+
+    // Starts with the barrier after which the sums are there.
+    DEVICE void run(int tile_index, int padded_pixels) const {
+        bool has_channels = col < g.result_channels, backwards = args.normalized.data;
+        Values bias = args.bias && has_channels ? load<E, 8>(args.bias + col * sizeof(E)) : Values{};
+        ChannelSums<E> moments{};
+        if (backwards && has_channels) moments.pivot = load<E, 8>(args.coefficients + col * sizeof(E));
+        if (args.form == EPILOGUE_FORWARDS)
+            run_forwards(moments, bias);
+        else if (args.form == EPILOGUE_BACKWARDS)
+            run_backwards(moments);
+        else
+            run_any(moments, bias);
+        stamp(args.run, 6);
         if (!args.moments) return;
-        int stride = round_to(g.result_channels, ROW_ALIGNMENT);
-        moments.finish(sums_at(rows, 0), shift, E(existing_pixels()), backwards,
-                       reinterpret_cast<E *>(args.moments) + int64_t(tile_index) * MOMENT_ROWS * stride + first_channel,
-                       g.result_channels - first_channel, stride);
+        E *out = reinterpret_cast<E *>(args.moments) + (int64_t(first_channel) * args.tiles + tile_index) * MOMENT_SIZE;
+        moments.finish(sums_at(padded_pixels, 0), shift, E(existing_pixels()), backwards, out,
+                       g.result_channels - first_channel, args.tiles);
     }
 };

@@ -52,23 +52,32 @@ template <class T, int DOWN> struct GradientBlock {
 
     DEVICE int rows() const { return round_to(PixelTile::size(g), 16); }
     DEVICE int *pixels() const { return reinterpret_cast<int *>(shared + 16); }
-    DEVICE Slice *slices() const { return reinterpret_cast<Slice *>(pixels() + rows()); }
+    DEVICE int *tile_rows(int index) const { return pixels() + rows() + index * (rows() + patch_size(g)); }
+    DEVICE int *patch_rows(int index) const { return tile_rows(index) + rows(); }
+    DEVICE Slice *slices() const { return reinterpret_cast<Slice *>(tile_rows(2)); }
     DEVICE char *stage(int index) const { return shared + job.table_bytes + index * job.stage_bytes; }
     DEVICE int small_row_bytes() const { return (g.channels + 8) * sizeof(T); }
 
-    DEVICE void start(const PatchShare<T> &share, int tile_index, char *to, bool with_large, bool with_small) const {
-        constexpr int WIDTH = 16 / sizeof(T);
+    // The tables for a stage are made one tile ahead of its copies.
+    DEVICE void list_rows(int tile_index, int index) const {
         if (tile_index >= job.tiles) return;
         PixelTile tile(g, tile_index);
+        list_tile_rows(g, tile, tile_rows(index), rows());
+        list_patch_rows(g, tile, pass, false, patch_rows(index));
+    }
+
+    DEVICE void start(const PatchShare<T> &share, int tile_index, int index, bool with_large, bool with_small) const {
+        constexpr int WIDTH = 16 / sizeof(T);
+        if (tile_index >= job.tiles) return;
+        char *to = stage(index);
         if (with_large)
-            share.for_pixels(g, tile, pass, [&](int offset, uint32_t row, bool inside, Pixel) {
-                share.copy(to + offset, job.large, row, inside);
-            });
+            share.for_pixels(g, patch_rows(index),
+                             [&](int offset, int entry) { share.copy(to + offset, job.large, entry); });
         int shift = log2_of(g.channels / WIDTH), own = (threadIdx.x & ((1 << shift) - 1)) * WIDTH;
         int bytes = min(max(g.result_channels - first_channel - own, 0), WIDTH) * sizeof(T);
 #pragma unroll 2
         for (int pixel = threadIdx.x >> shift; with_small && pixel < rows(); pixel += BLOCK_THREADS >> shift) {
-            int row = tile.row(g, pixel);
+            int row = tile_rows(index)[pixel];
             copy_async(to + job.patch_bytes + pixel * small_row_bytes() + own * sizeof(T),
                        job.small.data + (int64_t(max(row, 0) * job.small.stride) + first_channel + own) * sizeof(T),
                        row < 0 ? 0 : bytes);
@@ -76,7 +85,7 @@ template <class T, int DOWN> struct GradientBlock {
     }
 
     DEVICE void put(int channel, const Slice &slice, int within, const Vector<E, 4> &sums) const {
-        int stride = round_to(g.source_channels / g.groups, ROW_ALIGNMENT);
+        int stride = job.weight_stride;
         E *row =
             reinterpret_cast<E *>(job.weights) +
             ((int64_t(part) * g.result_channels + channel) * g.axis[0].kernel * g.axis[1].kernel + slice.tap) * stride;
@@ -88,8 +97,8 @@ template <class T, int DOWN> struct GradientBlock {
     // Adds up the warps that shared the pixels, for the mth 16 channels of each. A thread keeps four columns.
     DEVICE void store_sums(int m, int warps_down, int shares) const {
         const E *sums = reinterpret_cast<const E *>(stage(0));
-        uint32_t quads = g.warps_across * (WARP_COLS / 4), rows_at_once = BLOCK_THREADS / quads,
-                 row = threadIdx.x / quads, col = (threadIdx.x - row * quads) * 4;
+        uint32_t quads = g.warps_across * (WARP_COLS / 4), rows_at_once = quotient(BLOCK_THREADS, quads),
+                 row = quotient(threadIdx.x, quads), col = (threadIdx.x - row * quads) * 4;
         Slice slice = slices()[col / 8];
         bool is_bias = gives_bias && col == quads * 4 - 8;
         if (row >= rows_at_once || (slice.channel == NO_CHANNEL && !is_bias)) return;
@@ -111,26 +120,29 @@ template <class T, int DOWN> struct GradientBlock {
 
     DEVICE void run(const run_args &run) const {
         int warp = __shfl_sync(~0u, warp_index(), 0), warps_down = g.channels / 16 / DOWN,
-            shares = CONV_WARPS / (warps_down * g.warps_across);
-        int across = warp % g.warps_across, down = warp / g.warps_across % warps_down,
-            share_of_pixels = warp / g.warps_across / warps_down;
+            shares = CONV_WARPS >> log2_of(warps_down * g.warps_across);
+        int across = warp & (g.warps_across - 1), down = warp >> log2_of(g.warps_across) & (warps_down - 1),
+            share_of_pixels = warp >> log2_of(g.warps_across * warps_down);
         PatchShare<T> share(pass);
-        start(share, part, stage(0), job.large.is_early, job.small.is_early);
+        list_rows(part, 0);
         if (threadIdx.x < 16 / sizeof(T)) reinterpret_cast<T *>(shared)[threadIdx.x] = T(1.0f);
         list_pixels(g, pixels(), rows());
         pass.list_slices(g, slices(), g.warps_across * WARP_COLS / 8);
         __syncthreads();
+        start(share, part, 0, job.large.is_early, job.small.is_early);
+        list_rows(part + job.parts, 1);
         PatchColumns<T> right(shared, slices() + across * WARP_COLS / 8, across == g.warps_across - 1);
         WarpProduct<T, DOWN, GRADIENT_WARP_TILES> product;
         wait_for_previous(run);
-        start(share, part, stage(0), !job.large.is_early, !job.small.is_early);
+        start(share, part, 0, !job.large.is_early, !job.small.is_early);
         commit_copies();
 #pragma unroll 1
         for (int tile = part, index = 0; tile < job.tiles; tile += job.parts, index ^= 1) {
             wait_for_copies<0>();
             __syncthreads();
-            start(share, tile + job.parts, stage(index ^ 1), true, true);
+            start(share, tile + job.parts, index ^ 1, true, true);
             commit_copies();
+            list_rows(tile + 2 * job.parts, index);
             SharedOperand<T, true> left{stage(index) + job.patch_bytes + down * DOWN * 16 * sizeof(T),
                                         small_row_bytes()};
             right.patch = stage(index);
@@ -164,8 +176,9 @@ __global__ void __launch_bounds__(BLOCK_THREADS, sizeof(T) == 2 ? 2 : 1)
     const conv_geometry &g = job.geometry;
     uint32_t index = own.block;
     auto take = [&](int count, int size) { // the next digit of the block's index, as the first of `size` among `count`
-        uint32_t choices = (count + size - 1) / size, digit = index % choices;
-        index /= choices;
+        uint32_t choices = quotient(count + size - 1, size), rest = quotient(index, choices),
+                 digit = index - rest * choices;
+        index = rest;
         return int(digit) * size;
     };
     int part = take(job.parts, 1), first_channel = take(g.result_channels, g.channels);

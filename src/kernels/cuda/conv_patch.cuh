@@ -20,7 +20,7 @@ struct PixelTile {
 
     DEVICE PixelTile(const conv_geometry &g, uint32_t index) {
         auto take = [&](uint32_t count) {
-            uint32_t rest = count > 1 ? index / count : index, digit = index - rest * count;
+            uint32_t rest = count > 1 ? quotient(index, count) : index, digit = index - rest * count;
             index = rest;
             return int(digit);
         };
@@ -111,8 +111,8 @@ template <class T> struct Pass {
 
     DEVICE void list_slices(const conv_geometry &g, Slice *table, int count) const {
         for (uint32_t index = threadIdx.x; index < count; index += BLOCK_THREADS) {
-            uint32_t groups = (channels + 7) / 8, tap = index / groups, channel = (index - tap * groups) * 8;
-            int y = tap / uint32_t(across(g)), x = tap - y * across(g);
+            uint32_t groups = (channels + 7) / 8, tap = quotient(index, groups), channel = (index - tap * groups) * 8;
+            int y = quotient(tap, across(g)), x = tap - y * across(g);
             table[index] =
                 y >= down(g)
                     ? Slice{0, 0, NO_CHANNEL}
@@ -124,6 +124,37 @@ template <class T> struct Pass {
     }
 };
 
+DEVICE int patch_size(const conv_geometry &g) { return g.tile_images * g.axis[0].patch * g.axis[1].patch; }
+
+// In a table of a patch's rows: this tile is the one that stores the pixel. It has those up to where the next starts.
+constexpr int OWN_PIXEL = 1 << 30;
+
+// Each pixel's row in the source, or -1 outside the image. A table spares each 16 bytes of a pixel this arithmetic.
+template <class T>
+DEVICE void list_patch_rows(const conv_geometry &g, const PixelTile &tile, const Pass<T> &pass, bool marks_own,
+                            int *rows) {
+    const tile_axis &down = g.axis[0], &across = g.axis[1];
+    int top = tile.first.y * down.source_step + pass.taps[0].origin,
+        left = tile.first.x * across.source_step + pass.taps[1].origin;
+    auto owned = [](const tile_axis &a, int first) {
+        return first + a.tile < a.tiles * a.tile ? a.tile * a.source_step : a.patch;
+    };
+    int owned_down = marks_own ? owned(down, tile.first.y) : 0, owned_across = owned(across, tile.first.x);
+#pragma unroll 1
+    for (int index = threadIdx.x; index < patch_size(g); index += BLOCK_THREADS) {
+        Pixel p = pixel_at(index, down.patch, down.patch_reciprocal, across.patch, across.patch_reciprocal);
+        uint32_t image = tile.first.image + p.image, y = top + p.y, x = left + p.x,
+                 row = (image * down.source + y) * across.source + x;
+        bool inside = image < g.images && y < down.source && x < across.source;
+        rows[index] = inside ? int(row) | (p.y < owned_down && p.x < owned_across ? OWN_PIXEL : 0) : -1;
+    }
+}
+
+DEVICE void list_tile_rows(const conv_geometry &g, const PixelTile &tile, int *rows, int count) {
+#pragma unroll 1
+    for (int index = threadIdx.x; index < count; index += BLOCK_THREADS) rows[index] = tile.row(g, index);
+}
+
 // A thread's share of a patch: the same 16 bytes of every few pixels.
 template <class T> struct PatchShare {
     static constexpr int WIDTH = 16 / sizeof(T);
@@ -132,34 +163,31 @@ template <class T> struct PatchShare {
 
     DEVICE PatchShare(const Pass<T> &pass) {
         uint32_t pieces = round_to(pass.channels, 8) / WIDTH;
-        pixel_step = BLOCK_THREADS / pieces;
-        first_pixel = threadIdx.x / pieces;
+        pixel_step = quotient(BLOCK_THREADS, pieces);
+        first_pixel = quotient(threadIdx.x % BLOCK_THREADS, pieces);
         byte = (threadIdx.x - first_pixel * pieces) * 16;
-        if (first_pixel >= pixel_step) first_pixel = 1 << 30;
+        if (first_pixel >= pixel_step) first_pixel = 1 << 15;
         channel = pass.first_channel + byte / int(sizeof(T));
         bytes = min(max(pass.channels * int(sizeof(T)) - byte, 0), 16);
     }
 
-    // Calls visit(offset in the patch, the pixel's row in the source, is it inside the image, the pixel in the patch).
-    template <class Visit>
-    DEVICE void for_pixels(const conv_geometry &g, const PixelTile &tile, const Pass<T> &pass, Visit visit) const {
-        const tile_axis &down = g.axis[0], &across = g.axis[1];
-        int top = tile.first.y * down.source_step + pass.taps[0].origin,
-            left = tile.first.x * across.source_step + pass.taps[1].origin;
-#pragma unroll 2
-        for (int index = first_pixel; index < g.tile_images * down.patch * across.patch; index += pixel_step) {
-            Pixel p = pixel_at(index, down.patch, down.patch_reciprocal, across.patch, across.patch_reciprocal);
-            uint32_t image = tile.first.image + p.image, y = top + p.y, x = left + p.x;
-            bool inside = image < g.images && y < down.source && x < across.source;
-            visit(index * g.pixel_bytes + byte, (image * down.source + y) * across.source + x, inside, p);
+    // Calls visit(offset in the patch, the pixel's entry in the table of rows).
+    template <class Visit> DEVICE void for_pixels(const conv_geometry &g, const int *rows, Visit visit) const {
+        int count = patch_size(g), offset = first_pixel * g.pixel_bytes + byte;
+#pragma unroll 1
+        for (int index = first_pixel, entry = index < count ? rows[index] : 0; index < count;
+             offset += pixel_step * g.pixel_bytes) {
+            int current = entry;
+            if ((index += pixel_step) < count) entry = rows[index];
+            visit(offset, current);
         }
     }
 
-    DEVICE int64_t offset_in(const operand_args &value, uint32_t row) const {
-        return (int64_t(row * value.stride) + channel) * sizeof(T);
+    DEVICE int64_t offset_in(const operand_args &value, int entry) const {
+        return int64_t(uint32_t((entry & (OWN_PIXEL - 1)) * value.stride + channel)) * sizeof(T);
     }
 
-    DEVICE void copy(char *to, const operand_args &from, uint32_t row, bool inside) const {
-        copy_async(to, from.data + offset_in(from, inside ? row : 0), inside ? bytes : 0);
+    DEVICE void copy(char *to, const operand_args &from, int entry) const {
+        copy_async(to, from.data + offset_in(from, max(entry, 0)), entry < 0 ? 0 : bytes);
     }
 };

@@ -7,6 +7,13 @@
 extern "C" {
 #endif
 
+/* The first two have only narrow values. */
+typedef enum {
+    EPILOGUE_FORWARDS,  /* [bias], [ReLU], [moments] */
+    EPILOGUE_BACKWARDS, /* [addend], ReLU's slope, [the backward moments] */
+    EPILOGUE_ANY
+} epilogue_form;
+
 typedef struct {
     run_args run;
     conv_geometry geometry;
@@ -18,7 +25,8 @@ typedef struct {
     char *in_result;
     int32_t in_function;
     /* The epilogue. */
-    int32_t function, pool[2];
+    int32_t form, function, tiles, pool[2];
+    uint32_t pooled_reciprocals[2]; /* of a tile's extents after pooling */
     scalar_pair scalar;
     const char *bias, *coefficients;
     place addend, other, normalized, out, bare, pooled_taps;
@@ -28,7 +36,7 @@ typedef struct {
 typedef struct {
     conv_geometry geometry;
     int32_t table_bytes, patch_bytes, stage_bytes;
-    int32_t tiles, parts;
+    int32_t tiles, parts, weight_stride;
     operand_args small, large;
     char *weights, *bias; /* the gradients' parts */
 } conv_gradient_job;
@@ -44,8 +52,9 @@ typedef struct {
     run_args run;
     window window;
     int32_t kind, variant, transposed, stream;
-    int32_t rows, cols; /* of the result */
+    int32_t rows, cols; /* of the image whose pixels the threads take */
     int32_t lanes;      /* that share a sum: 1 or 8 */
+    int32_t scatters;   /* a thread takes a pixel of the small image, and writes all of its window */
     scalar_pair scalar;
     place in, taps, out;
 } window_args;
@@ -66,7 +75,7 @@ typedef struct {
 } coefficients_args;
 
 /* A warp for each group of channels. */
-enum { COEFFICIENT_THREADS = 64 };
+enum { COEFFICIENT_THREADS = 128 };
 
 kernel_choice conv_kernel_for(wick_type narrow, warp_shape shape, bool transposed);
 kernel_choice conv_gradients_kernel_for(wick_type narrow);

@@ -27,8 +27,9 @@ __global__ void __launch_bounds__(BLOCK_THREADS) moments_kernel(const __grid_con
         sums.add(read<T, 8>(args.x, first + row, col), read<T, 8>(backwards ? args.other : args.x, first + row, col),
                  backwards);
     sums.finish(scratch->at, shift, E(count), backwards,
-                reinterpret_cast<E *>(args.out.data) + int64_t(index) * MOMENT_ROWS * stride + first_col,
-                args.cols - first_col, stride);
+                reinterpret_cast<E *>(args.out.data) +
+                    ((int64_t(set) * args.cols + first_col) * args.parts + part) * MOMENT_SIZE,
+                args.cols - first_col, args.parts);
     stamp(args.run, 3);
 }
 
@@ -49,8 +50,8 @@ __global__ void __launch_bounds__(COEFFICIENT_THREADS)
 template <class T>
 __global__ void __launch_bounds__(BLOCK_THREADS) normalize_kernel(const __grid_constant__ norm_args args) {
     begin_kernel(args.run);
-    uint32_t groups = (args.cols + 7) / 8, index = blockIdx.x * BLOCK_THREADS + threadIdx.x, row = index / groups,
-             set = args.sets > 1 ? row / args.set_rows : 0;
+    uint32_t groups = (args.cols + 7) / 8, index = blockIdx.x * BLOCK_THREADS + threadIdx.x,
+             row = quotient(index, groups), set = args.sets > 1 ? row / args.set_rows : 0;
     int col = (index - row * groups) * 8;
     bool exists = row < uint32_t(args.sets * args.set_rows);
     Reals<T, 8> x, addend = {};

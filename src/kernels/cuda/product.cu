@@ -74,8 +74,11 @@ __global__ void __launch_bounds__(BLOCK_THREADS, SIZE == TILE_SMALL && sizeof(T)
     constexpr int N = Block::WIDTH / 8, GROUPS = Block::WIDTH / N; // values for each thread at a time
     begin_kernel(args.run);
     int across = (args.cols + Block::WIDTH - 1) / Block::WIDTH;
-    int first_row = blockIdx.x / across * Block::WIDTH, first_col = blockIdx.x % across * Block::WIDTH;
-    Block block{{args.a, first_row, args.rows, args.inner}, {args.b, first_col, args.cols, args.inner}, args.inner};
+    int part = SIZE == TILE_SMALL ? 0 : quotient(blockIdx.x, args.tiles), index = blockIdx.x - part * args.tiles,
+        down = quotient(index, across);
+    int first_row = down * Block::WIDTH, first_col = (index - down * across) * Block::WIDTH;
+    int first_k = part * args.part_length, inner = min(args.part_length, args.inner - first_k);
+    Block block{{args.a, first_row, args.rows, inner, first_k}, {args.b, first_col, args.cols, inner, first_k}, inner};
     OperandLoader<T> loader{args, block.shared, first_row};
     if (LOADS) block.a.is_early = false;
     block.start_early();
@@ -96,7 +99,8 @@ __global__ void __launch_bounds__(BLOCK_THREADS, SIZE == TILE_SMALL && sizeof(T)
         if (args.other.data) other = read<T, N>(args.other, row, col);
         UNROLLED_FOR (int i = 0; i < N; i++) sums[i] += bias[i];
         if (args.bare.data) write<T>(args.run, args.bare, row, col, args.cols, sums);
-        write<T>(args.run, args.out, row, col, args.cols, apply(args.function, sums, other, args.scalar));
+        write<T>(args.run, args.out, part * args.rows + row, col, args.cols,
+                 apply(args.function, sums, other, args.scalar));
     }
     stamp(args.run, 4);
 }

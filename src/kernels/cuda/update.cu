@@ -3,6 +3,7 @@
 
 template <class E>
 __global__ void __launch_bounds__(BLOCK_THREADS) collect_kernel(const __grid_constant__ collect_args args) {
+    constexpr int AT_ONCE = 8;
     __shared__ Vector<E, 4> partial[BLOCK_THREADS];
     begin_kernel(args.run);
     JobBlock own = find_job(args.block_ends, blockIdx.x);
@@ -17,18 +18,23 @@ __global__ void __launch_bounds__(BLOCK_THREADS) collect_kernel(const __grid_con
     };
     wait_for_previous(args.run);
     if (index < size && job.before && !lane) sum = load<E, 4>(job.before + index * sizeof(E));
-#pragma unroll 8
-    for (int part = lane; part < (index < size ? job.parts : 0); part += lanes)
-        add(load<E, 4>(job.terms + (part * size + index) * sizeof(E)));
+#pragma unroll 1
+    for (int first = lane; first < (index < size ? job.parts : 0); first += AT_ONCE * lanes) {
+        Vector<E, 4> terms[AT_ONCE] = {};
+        UNROLLED_FOR (int i = 0; i < AT_ONCE; i++)
+            if (first + i * lanes < job.parts)
+                terms[i] = load<E, 4>(job.terms + ((first + i * lanes) * size + index) * sizeof(E));
+        UNROLLED_FOR (int i = 0; i < AT_ONCE; i++) add(terms[i]);
+    }
     if (lanes > 1) {
         partial[threadIdx.x] = sum;
         __syncthreads();
         for (int other = 1; other < lanes && !lane; other++) add(partial[other * width + threadIdx.x]);
     }
     if (lane || index >= size) return;
-    clear_from(sum, job.cols - int(index) % stride);
+    if (job.cols < stride) clear_from(sum, job.cols - int(index) % stride);
     store(job.sum + index * sizeof(E), sum);
-    if (!all_finite(sum)) raise_alarm(args.run, ALARM_NOT_FINITE);
+    if (job.is_checked && !all_finite(sum)) raise_alarm(args.run, ALARM_NOT_FINITE);
     stamp(args.run, 3);
 }
 

@@ -57,6 +57,24 @@ template <class T> struct WindowPixel {
         return result;
     }
 
+    // For windows that tile the large image.
+    DEVICE void scatter() const {
+        const window_axis &down = args.window.axis[0], &across = args.window.axis[1];
+        Values in = read<T, 8>(args.in, row, col), taps = args.taps.data ? read<T, 8>(args.taps, row, col) : in;
+        int first = (image * down.large + y * down.kernel) * across.large + x * across.kernel;
+        E tap = 0;
+        UNROLLED_FOR (int i = 0; i < 8; i++) in[i] *= scalar_of<E>(args.scalar, 0);
+#pragma unroll 1
+        for (int below = 0; below < down.kernel; below++)
+#pragma unroll 2
+            for (int beside = 0; beside < across.kernel; beside++, tap++) {
+                Values out;
+                UNROLLED_FOR (int i = 0; i < 8; i++) out[i] = !args.taps.data || taps[i] == tap ? in[i] : 0;
+                write_row<T, 8>(args.out.data + int64_t(first + below * across.large + beside) * args.out.row_bytes,
+                                args.out.is_narrow, col, out);
+            }
+    }
+
     DEVICE Values shift() const {
         const window_axis &down = args.window.axis[0], &across = args.window.axis[1];
         run_clock clock = clock_of(args.run);
@@ -71,11 +89,11 @@ template <class T>
 __global__ void __launch_bounds__(BLOCK_THREADS) window_kernel(const __grid_constant__ window_args args) {
     begin_kernel(args.run);
     const window_axis *axes = args.window.axis;
-    uint32_t height = args.transposed ? axes[0].large : axes[0].small,
-             width = args.transposed ? axes[1].large : axes[1].small;
+    uint32_t height = args.transposed && !args.scatters ? axes[0].large : axes[0].small,
+             width = args.transposed && !args.scatters ? axes[1].large : axes[1].small;
     uint32_t thread = blockIdx.x * BLOCK_THREADS + threadIdx.x, index = args.lanes > 1 ? thread / 8 : thread,
              groups = (args.cols + 7) / 8;
-    uint32_t row = index / groups, line = row / width, image = line / height;
+    uint32_t row = quotient(index, groups), line = quotient(row, width), image = quotient(line, height);
     WindowPixel<T> pixel{args,
                          int(row),
                          int(index - row * groups) * 8,
@@ -84,6 +102,7 @@ __global__ void __launch_bounds__(BLOCK_THREADS) window_kernel(const __grid_cons
                          int(row - line * width),
                          int(thread) & (args.lanes - 1)};
     wait_for_previous(args.run);
+    if (args.scatters) return row < args.rows ? pixel.scatter() : void();
     Reals<T, 8> result = {};
     if (row < args.rows)
         result = args.kind == OP_SHIFT ? pixel.shift() : args.transposed ? pixel.spread() : pixel.pool();
