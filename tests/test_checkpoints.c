@@ -130,8 +130,9 @@ TEST(a_kill_during_a_save_leaves_the_old_or_the_new) {
     OK(wick_save(models[0], path));
     for (int round = 0; round < 200; round++) {
         pid_t child = fork();
-        for (int i = 0; !child; i++)
-            if (wick_save(models[i % 2], path)) _exit(1);
+        if (!child)
+            for (int i = 0;; i++)
+                if (wick_save(models[i % 2], path)) _exit(1);
         usleep((unsigned)random_below(8000));
         int outcome;
         kill(child, SIGKILL);

@@ -35,9 +35,10 @@ TEST(a_row_that_no_window_reads_gets_no_gradient) {
                                          (wick_model_options){.precision = precision, .debug = WICK_GUARD_MEMORY});
         float x[6][9] = {{0}}, y[8], slope[6][9];
         there_and_back(model, (wick_buffer){.data = x, .shape = WICK_SHAPE(1, 6, 9, 1)}, y, *slope);
-        for (int i = 0; i < 54; i++)
-            NEAR(slope[i / 9][i % 9], ((int[]){1, 1, 2, 1, 1, 0})[i / 9] * ((int[]){1, 1, 2, 1, 2, 1, 2, 1, 1})[i % 9],
-                 0);
+        for (int i = 0; i < 54; i++) {
+            int windows = ((int[]){1, 1, 2, 1, 1, 0})[i / 9] * ((int[]){1, 1, 2, 1, 2, 1, 2, 1, 1})[i % 9];
+            NEAR(slope[i / 9][i % 9], windows, 0);
+        }
         wick_model_free(model);
     }
 }

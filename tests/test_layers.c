@@ -164,7 +164,8 @@ static void check_case(void **state) {
     int trials = batches ? (int)json_array_size(batches) : TRIALS;
     if ((on_emulator || SANITIZED) && json_object_get(row, "large")) skip();
     if (on_emulator || SANITIZED) trials = 1;
-    uint64_t seed = getenv("WICK_TEST_SEED") ? strtoull(getenv("WICK_TEST_SEED"), NULL, 10) : 0;
+    const char *chosen = getenv("WICK_TEST_SEED");
+    uint64_t seed = chosen ? strtoull(chosen, NULL, 10) : 0;
     for (const char *c = name; *c; c++) seed = seed * 31 + (unsigned char)*c;
     seed_random(seed);
     for (int number = 0; number < trials; number++) {

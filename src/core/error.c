@@ -12,7 +12,7 @@ const char *wick_error(void) { return message; }
 const char *wick_version(void) { return WICK_VERSION; }
 
 /* Goes through a copy, since the arguments may point into the message. */
-static void compose(const char *format, va_list arguments, const char *cause) {
+__attribute__((format(printf, 1, 0))) static void compose(const char *format, va_list arguments, const char *cause) {
     char text[MESSAGE_BYTES];
     int length = vsnprintf(text, sizeof text, format, arguments);
     if (cause && length >= 0 && length < MESSAGE_BYTES)

@@ -25,7 +25,7 @@ static const char *const names[] = {"sgd", "adam", "adamw", NULL};
 static const field *const tables[] = {sgd_fields, adam_fields, adamw_fields};
 
 static const field *fields_of(wick_optimizer_kind kind) {
-    return kind >= WICK_SGD && (int)kind - WICK_SGD < COUNT_OF(tables) ? tables[kind - WICK_SGD] : NULL;
+    return kind >= WICK_SGD && (int)kind - WICK_SGD < COUNT_OF(names) - 1 ? tables[kind - WICK_SGD] : NULL;
 }
 
 void wick_optimizer_defaults_sized(wick_optimizer_kind kind, wick_optimizer *settings, size_t size) {

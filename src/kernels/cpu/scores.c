@@ -35,6 +35,7 @@ static real cross_entropy_row(const cpu_launch *work, const op *o, int64_t row, 
     matrix logits = matrix_of(work, o->in[0]);
     const real *in = row_of(logits, row);
     real *gradient = row_of(matrix_of(work, o->out[0]), row), *hit = row_of(matrix_of(work, o->out[2]), row);
+    // NOLINTNEXTLINE(clang-analyzer-core.*): this op always has the operand
     int32_t label = ((const int32_t *)matrix_of(work, o->in[1]).data)[row * ROW_ALIGNMENT];
     bool valid = label >= 0 && label < logits.cols;
     if (!valid && o->out[1]) {
@@ -80,6 +81,7 @@ void score_rows(const cpu_launch *work, const op *o, span rows) {
         case OP_SOFTMAX: softmax_row(row_of(a, row), row_of(out, row), a.cols); break;
         case OP_SOFTMAX_SLOPE: softmax_slope_row(row_of(a, row), row_of(b, row), row_of(out, row), a.cols); break;
         case OP_ARGMAX:
+            // NOLINTNEXTLINE(clang-analyzer-core.*): this op always has the operand
             ((int32_t *)out.data)[row * ROW_ALIGNMENT] = (int32_t)place_of_peak(row_of(a, row), a.cols);
             break;
         default: loss_row(work, o, row);

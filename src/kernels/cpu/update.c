@@ -28,6 +28,7 @@ static void collect_band(const cpu_launch *work, const op *o, int64_t band) {
         for (int64_t part = 0; part < terms->parts; part++, so_far = sum) {
             const real *term = row_of(in, row) + part * terms->rows * terms->stride;
             if (!so_far)
+                // NOLINTNEXTLINE(clang-analyzer-core.*): this op always has the operand
                 memmove(sum, term, (size_t)out.cols * sizeof(real));
             else
                 for (int64_t col = 0; col < out.cols; col++) sum[col] = so_far[col] + term[col];
@@ -57,8 +58,12 @@ static void pack_band(const cpu_launch *work, const value *weights, span rows) {
 static void update_band(const cpu_launch *work, const op *o, int64_t band) {
     const value *weights = value_of(&work->plan->program, o->out[0]);
     span rows = span_of(band, BAND_ROWS, weights->rows);
-    for (int64_t col = 0; o->kind == OP_BLEND && col < weights->cols; col++)
-        blend(&matrix_of(work, o->out[0]).data[col], matrix_of(work, o->in[0]).data[col], R(o->scalar[0]));
+    if (o->kind == OP_BLEND) {
+        real *running = matrix_of(work, o->out[0]).data;
+        const real *latest = matrix_of(work, o->in[0]).data;
+        for (int64_t col = 0; running && latest && col < weights->cols; col++)
+            blend(&running[col], latest[col], R(o->scalar[0]));
+    }
     if (o->kind == OP_UPDATE) {
         const device_state *state = run_state(work->run);
         real rule[RULE_COEFFICIENTS];

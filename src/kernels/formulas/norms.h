@@ -42,15 +42,16 @@ typedef struct {
 PLAIN_FORMULA norm_group norm_group_at(const norm_job *job, int index) {
     int size = job->channels / job->groups, lane = NORM_LANE;
     bool alone = size == 1;
+    int lanes = NORM_LANES;
     norm_group g = {job,
                     index / job->groups,
                     index % job->groups * size,
                     size,
                     (job->channels + 7) / 8 * 8,
                     alone ? 0 : lane,
-                    alone ? 1 : NORM_LANES,
+                    alone ? 1 : lanes,
                     alone ? lane : 0,
-                    alone ? NORM_LANES : 1};
+                    alone ? lanes : 1};
     return g;
 }
 
