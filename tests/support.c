@@ -96,7 +96,10 @@ static numbers move_all(wick_model *model, wick_status (*move)(wick_model *, con
 
 numbers all_weights(wick_model *model) { return move_all(model, wick_read_parameter, (numbers){0}); }
 numbers all_gradients(wick_model *model) { return move_all(model, wick_read_gradient, (numbers){0}); }
-void set_all_weights(wick_model *model, numbers weights) { move_all(model, wick_write_parameter, weights); }
+void set_all_weights(wick_model *model, numbers weights) {
+    if (!weights.at) abort();
+    move_all(model, wick_write_parameter, weights);
+}
 
 void set_parameter(wick_model *model, const char *name, const double *values, int64_t count) {
     OK(wick_write_parameter(model, &(wick_buffer){name, values, WICK_SHAPE(count), .type = WICK_FLOAT64}));

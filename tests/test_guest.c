@@ -13,7 +13,7 @@ static int64_t process_pages(int field) {
     size_t length = 0;
     char *line = NULL, *at;
     FILE *file = fopen("/proc/self/statm", "r");
-    assert_true(file && getline(&line, &length, file) > 0);
+    if (!file || getline(&line, &length, file) <= 0 || !line) abort();
     int64_t pages = strtoll(line, &at, 10);
     if (field) pages = strtoll(at, NULL, 10);
     free(line);

@@ -24,7 +24,7 @@ static void moments_piece(const cpu_launch *work, const op *o, int64_t piece) {
                 products[c] += factor * offset;
             }
         }
-        for (int64_t c = 0; c < count; c++) {
+        for (int64_t c = 0; result.data && c < count; c++) {
             real *own = result.data + ((set * x.cols + first + c) * parts + part) * MOMENT_SIZE;
             real *mean = own + MOMENT_MEAN, *squares = own + MOMENT_SQUARES;
             *own = R(rows.count);
