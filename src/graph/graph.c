@@ -193,6 +193,7 @@ wick_node graph_add_sharing(wick_graph *graph, const layer_type *type, const voi
                             int count, const char *name, int owner) {
     node n = {.type = type};
     if (graph_note(graph, WICK_OK) && graph_note(graph, build_node(graph, &n, config, inputs, count, name, owner)))
+        // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): the graph has taken over the memory
         return (wick_node){graph->nodes.count};
     node_free(&n);
     return (wick_node){0};

@@ -87,7 +87,7 @@ CONV_LAYER(conv_transpose2d, WICK_CONV_TRANSPOSE2D, transposed_fields);
 wick_node wick_conv_sized(wick_graph *graph, wick_conv_kind kind, wick_node x, int64_t filters, int64_t kernel,
                           const wick_conv_options *options, size_t size) {
     const layer_type *const types[] = {&conv1d_layer, &conv2d_layer, &conv_transpose1d_layer, &conv_transpose2d_layer};
-    wick_conv_options o;
+    wick_conv_options o = {0};
     if (!graph_note(graph, (unsigned)kind > WICK_CONV_TRANSPOSE2D ? REFUSE("%d is no wick_conv_kind", kind)
                                                                   : IMPORT(o, options, size)))
         return (wick_node){0};
