@@ -80,11 +80,14 @@ double last_loss(wick_model *model) {
     return metrics.loss;
 }
 
+static numbers room_for_all(wick_model *model) {
+    numbers all = {0};
+    for (int i = 0; i < info_of(model).parameters; i++) all.count += item_of(model, WICK_PARAMETER, i).weights;
+    all.at = calloc((size_t)all.count + 1, sizeof *all.at);
+    return all;
+}
+
 static numbers move_all(wick_model *model, wick_status (*move)(wick_model *, const wick_buffer *), numbers all) {
-    if (!all.at) {
-        for (int i = 0; i < info_of(model).parameters; i++) all.count += item_of(model, WICK_PARAMETER, i).weights;
-        all.at = calloc((size_t)all.count + 1, sizeof *all.at);
-    }
     double *next = all.at;
     for (int i = 0; i < info_of(model).parameters; i++) {
         wick_item item = item_of(model, WICK_PARAMETER, i);
@@ -94,12 +97,9 @@ static numbers move_all(wick_model *model, wick_status (*move)(wick_model *, con
     return all;
 }
 
-numbers all_weights(wick_model *model) { return move_all(model, wick_read_parameter, (numbers){0}); }
-numbers all_gradients(wick_model *model) { return move_all(model, wick_read_gradient, (numbers){0}); }
-void set_all_weights(wick_model *model, numbers weights) {
-    if (!weights.at) abort();
-    move_all(model, wick_write_parameter, weights);
-}
+numbers all_weights(wick_model *model) { return move_all(model, wick_read_parameter, room_for_all(model)); }
+numbers all_gradients(wick_model *model) { return move_all(model, wick_read_gradient, room_for_all(model)); }
+void set_all_weights(wick_model *model, numbers weights) { move_all(model, wick_write_parameter, weights); }
 
 void set_parameter(wick_model *model, const char *name, const double *values, int64_t count) {
     OK(wick_write_parameter(model, &(wick_buffer){name, values, WICK_SHAPE(count), .type = WICK_FLOAT64}));
