@@ -1,4 +1,5 @@
 pkg_check_modules(CMOCKA IMPORTED_TARGET cmocka)
+string(LENGTH "${WICK_SANITIZE}" sanitized) # its commas would split a generator expression
 if(NOT CMOCKA_FOUND)
   message(STATUS "wick: cmocka was not found, so there are no tests; scripts/test installs it")
   return()
@@ -7,7 +8,7 @@ endif()
 add_library(test_support STATIC support.c)
 target_include_directories(test_support PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(test_support PUBLIC PkgConfig::CMOCKA PkgConfig::JANSSON Threads::Threads m)
-target_compile_definitions(test_support PUBLIC $<$<BOOL:${WICK_SANITIZE}>:WICK_SANITIZED>)
+target_compile_definitions(test_support PUBLIC $<$<BOOL:${sanitized}>:WICK_SANITIZED>)
 
 # The label is where it runs: cpu, gpu, or emulated. A test that finds no GPU is reported as skipped.
 function(wick_add_test name label)
