@@ -3,7 +3,9 @@ add_library(wick_program STATIC program.c)
 target_include_directories(wick_program PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(wick_program PUBLIC wick::wick PkgConfig::JANSSON m)
 
-add_executable(wick_cli main.c train.c predict.c inspect.c report.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+list(FILTER sources EXCLUDE REGEX "/program\\.c$")
+add_executable(wick_cli ${sources})
 target_link_libraries(wick_cli PRIVATE wick_program)
 set_target_properties(wick_cli PROPERTIES OUTPUT_NAME wick RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
                                           INSTALL_RPATH $ORIGIN/../${CMAKE_INSTALL_LIBDIR})

@@ -85,7 +85,7 @@ TEST(bad_buffers_change_nothing) {
         {{NULL, NULL, x.shape}, "data is NULL"},
         {{NULL, (const char *)x.data + 1, x.shape}, "no multiple"},
         {{NULL, x.data, x.shape, (wick_type)99}, "no element type"},
-        {{NULL, x.data, x.shape, .row_stride = 4}, "row stride"},
+        {{NULL, x.data, x.shape, .row_stride = -4}, "row stride"},
         {{NULL, x.data, x.shape, .row_stride = INT64_MAX}, "larger than any memory"},
         {{NULL, x.data, x.shape, .memory = WICK_DEVICE},
          on_gpu ? "does not know its address" : "the model is on the CPU"},

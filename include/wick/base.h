@@ -94,7 +94,7 @@ typedef struct wick_buffer {
     wick_shape shape;   /* the batch, then one sample's dimensions */
     wick_type type;     /* default: float32 */
     wick_memory memory; /* default: the host's */
-    int64_t row_stride; /* elements from one sample to the next; default: no gap */
+    int64_t row_stride; /* elements from one sample to the next; default: no gap. Inputs may overlap */
 } wick_buffer;
 
 #endif

@@ -18,9 +18,8 @@ wick_status buffer_check(const wick_buffer *buffer) {
         if (shape->dims[i] < 1 || shape->dims[i] > INT32_MAX)
             return REFUSE("its shape %s has a dimension outside 1 to %d", SHAPE_TEXT(*shape), INT32_MAX);
     int64_t size = shape_size_from(shape, 1), stride = buffer->row_stride ? buffer->row_stride : size;
-    if (stride < size)
-        return REFUSE("its row stride, %" PRId64 ", is below a sample's %" PRId64 " values", stride, size);
-    if (stride > MAX_BUFFER_BYTES / element / shape->dims[0])
+    if (stride < 1) return REFUSE("its row stride, %" PRId64 ", is negative", stride);
+    if (larger(stride, size) > MAX_BUFFER_BYTES / element / shape->dims[0])
         return REFUSE("its shape %s is larger than any memory", SHAPE_TEXT(*shape));
     if (!buffer->data) return REFUSE("its data is NULL");
     if ((uintptr_t)buffer->data % (uintptr_t)element)
@@ -38,6 +37,12 @@ binding buffer_binding(const wick_buffer *buffer, bool has_batch) {
                      buffer->type,
                      buffer->memory == WICK_HOST,
                      false};
+}
+
+wick_status check_no_overlap(const binding *b) {
+    if (b->stride >= binding_sample_bytes(b)) return WICK_OK;
+    return REFUSE("its row stride, %" PRId64 ", is below a sample's %" PRId64 " values",
+                  b->stride / (int64_t)wick_type_size(b->type), b->sample_size);
 }
 
 void call_begin(const wick_model *model, call *c, run_kind kind) {
@@ -81,6 +86,7 @@ static wick_status bind_buffer(wick_model *model, call *c, int slot, const wick_
     if (c->bindings[slot].data) return REFUSE("it is given twice");
     c->bindings[slot] = buffer_binding(buffer, true);
     c->bindings[slot].is_output = is_output;
+    if (is_output) TRY(check_no_overlap(&c->bindings[slot]));
     return model->device->calls->check_buffer(model->device, &c->bindings[slot]);
 }
 

@@ -71,12 +71,17 @@ wick_status wick_data_wrap(wick_data **data, const wick_buffer *arrays, int coun
 
 static wick_status upload_array(wick_data *copy, wick_buffer array, device *d) {
     binding source = buffer_binding(&array, true);
-    int64_t bytes = source.samples * binding_sample_bytes(&source);
     char *memory;
     TRY(d->calls->check_buffer(d, &source));
+    /* Windows that overlap go on doing so, or a text would grow by their length. */
+    if (source.stride < binding_sample_bytes(&source))
+        source = bytes_binding(source.data, (source.samples - 1) * source.stride + binding_sample_bytes(&source),
+                               source.on_host);
+    else
+        array.row_stride = 0;
+    int64_t bytes = source.samples * binding_sample_bytes(&source);
     TRY(d->ordinal < 0 ? d->calls->allocate(d, bytes, &memory) : cuda_allocate_shared(d->ordinal, bytes, &memory));
     array.data = memory;
-    array.row_stride = 0;
     array.memory = d->ordinal < 0 ? WICK_HOST : WICK_DEVICE;
     TRY(data_append(copy, array));
     return d->calls->upload(d, memory, &source);

@@ -149,6 +149,9 @@ wick_status wick_model_new_sized(wick_model **model, const wick_graph *graph, co
 
 void wick_model_free(wick_model *model) {
     if (!model) return;
+    const struct attachment parts[] = {model->saving, model->streaming, model->generation};
+    for (int i = 0; i < COUNT_OF(parts); i++)
+        if (parts[i].close) parts[i].close(parts[i].state);
     if (model->device) {
         model_drop_plans(model);
         for (int s = 0; s < SPACE_COUNT; s++) model->device->calls->release(model->device, model->spaces[s].memory);

@@ -73,6 +73,11 @@ struct wick_model {
     compiled *plans[PLAN_CACHE_SIZE];
     uint64_t plan_uses;
     char *plan_text;
+    /* Parts that outlive a call. wick_model_free closes them first. */
+    struct attachment {
+        void *state;
+        void (*close)(void *state);
+    } saving, streaming, generation;
 };
 
 /* A call's buffers, in the order of a plan's bindings. */
@@ -131,6 +136,8 @@ wick_status buffer_check(const wick_buffer *buffer);
 wick_status check_list(const wick_buffer *buffers, int count);
 /* The buffer's samples; with `has_batch` false it is one sample. */
 binding buffer_binding(const wick_buffer *buffer, bool has_batch);
+/* Samples that are only read may overlap. */
+wick_status check_no_overlap(const binding *b);
 void call_begin(const wick_model *model, call *c, run_kind kind);
 /* Also sets the request's batch and lengths. */
 wick_status bind_inputs(wick_model *model, call *c, const wick_buffer *inputs, int count);

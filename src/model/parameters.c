@@ -55,6 +55,7 @@ static wick_status bind_parameter(wick_model *model, int index, const wick_buffe
     if (buffer->row_stride && (shape->rank < 2 || !shapes_agree(&buffer->shape, shape)))
         return REFUSE("a row stride needs the parameter's own shape, of two dimensions or more");
     *bound = buffer_binding(buffer, buffer->row_stride != 0);
+    TRY(check_no_overlap(bound));
     return model->device->calls->check_buffer(model->device, bound);
 }
 

@@ -12,6 +12,7 @@ typedef struct {
     bool packs_transposed;     /* the packed form of a weight is its transpose, in full precision */
     int64_t shared_bytes;      /* that one block of a GPU can have; 0: a CPU */
     int processors;            /* a GPU's multiprocessors */
+    bool has_warpgroups;       /* Hopper's products of four warps together */
     bool (*has_library)(void); /* for large products; may be slow the first time, and NULL */
 } target;
 
