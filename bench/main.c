@@ -58,6 +58,7 @@ static json_t *measure(const workload *w, const wick_model_options *options, boo
     wick_model *model;
     double start = seconds();
     must(wick_model_new(&model, w->graph, options));
+    must(wick_set_optimizer(model, NULL, w->optimizer));
     must(wick_step(model, first, 2));
     double first_loss = last_loss(model), setup = seconds() - start, times[SAMPLES];
 
@@ -89,8 +90,8 @@ static bool run_workload(const char *name, json_t *spec, const wick_model_option
     json_t *line =
         json_pack("{ss ss ss}", "workload", name, "peer", "wick", "precision", wick_precision_name(options->precision));
     bool known = workload_make(&w, spec, options->precision == WICK_BF16 ? WICK_BFLOAT16 : WICK_FLOAT32);
-    json_t *result =
-        known ? measure(&w, options, shows_plan) : json_pack("{ss}", "error", "wick has no layers for this family");
+    json_t *result = known ? measure(&w, options, shows_plan)
+                           : json_pack("{ss}", "error", "the family is none of mlp, cnn, resnet and gpt");
     json_object_update(line, result);
     json_decref(result);
     print_json(line);

@@ -132,12 +132,42 @@ static void make_image_classifier(workload *w, json_t *spec, wick_type input_typ
                       member(spec, "classes"), false);
 }
 
+/* Each token is one to three after the one before. */
+static void make_counting_data(workload *w, int64_t samples, int64_t context, int64_t vocabulary) {
+    int32_t *tokens = allocate(samples * context, 4), *next = allocate(samples * context, 4);
+    uint64_t state = 0;
+    for (int64_t i = 0, token = 0; i < samples * context; i++) {
+        float draw = draw_normal(&state);
+        tokens[i] = (int32_t)token;
+        next[i] = (int32_t)(token = (token + 1 + (draw > -0.43f) + (draw > 0.43f)) % vocabulary);
+    }
+    w->arrays[0] = (wick_buffer){"x", tokens, WICK_SHAPE(samples, context), .type = WICK_INT32};
+    w->arrays[1] = (wick_buffer){"y", next, WICK_SHAPE(samples, context), .type = WICK_INT32};
+}
+
+static void make_gpt(workload *w, json_t *spec) {
+    wick_graph *g = w->graph;
+    int64_t context = member(spec, "context"), vocabulary = member(spec, "vocab");
+    wick_embedding_options small = {.init = wick_init_normal(0, 0.02)};
+    wick_transformer_options block = {.causal = true,
+                                      .feed_forward = WICK_FEED_GELU_TANH,
+                                      .dropout = json_number_value(json_object_get(spec, "dropout"))};
+    wick_node embedded = wick_embedding(g, wick_tokens(g, "x", context), vocabulary, member(spec, "width"), &small);
+    wick_node x = wick_dropout(g, wick_positions(g, embedded, context, &small), block.dropout);
+    for (int64_t i = 0; i < member(spec, "layers"); i++) x = wick_transformer(g, x, member(spec, "heads"), &block);
+    wick_cross_entropy(g, wick_tied_output(g, wick_layernorm(g, x, NULL), embedded), wick_labels(g, "y"), NULL);
+    make_counting_data(w, member(spec, "samples"), context, vocabulary);
+}
+
 bool workload_make(workload *w, json_t *spec, wick_type input_type) {
     *w = (workload){wick_graph_new(), .batch = member(spec, "batch")};
     json_t *family = json_object_get(spec, "family");
     if (is_text(family, "mlp")) make_mlp(w, spec, input_type);
     if (is_text(family, "cnn")) make_image_classifier(w, spec, input_type, add_cnn);
     if (is_text(family, "resnet")) make_image_classifier(w, spec, input_type, add_resnet);
+    if (is_text(family, "gpt")) make_gpt(w, spec);
+    w->optimizer = wick_adamw(1e-3);
+    w->optimizer.clip_norm = json_number_value(json_object_get(spec, "clip"));
     return w->arrays[0].data != NULL;
 }
 

@@ -1,14 +1,9 @@
-/* Trains a convolutional network from its description, with a rate that rises and falls, and tests it.
+/* Trains a convolutional network from its description, and tests it.
  * usage: cnn MODEL.json FOLDER_OF_IDX_FILES [SEED] */
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
 #include <wick/wick.h>
-
-typedef struct {
-    wick_model *model;
-    double peak_rate;
-} schedule;
 
 static void must(wick_status status) {
     if (!status) return;
@@ -16,12 +11,9 @@ static void must(wick_status status) {
     exit(1);
 }
 
-/* Up over the first tenth of the run, then down to nothing. */
-static int set_rate(const wick_progress *progress, void *user) {
-    const schedule *s = user;
-    double done = (double)progress->step / (double)progress->last_step;
-    must(wick_set_lr(s->model, NULL, s->peak_rate * (done < 0.1 ? done / 0.1 : (1 - done) / 0.9)));
-    if (progress->end_of_epoch) printf("epoch %d: loss %.4f\n", (int)progress->epoch, progress->metrics->loss);
+static int after_epoch(const wick_progress *progress, void *user) {
+    (void)user;
+    printf("epoch %d: loss %.4f\n", (int)progress->epoch, progress->metrics->loss);
     return 0;
 }
 
@@ -32,19 +24,14 @@ int main(int argc, char **argv) {
     }
     wick_model *model;
     wick_data *train, *test;
-    wick_optimizer settings;
+
     must(wick_load(&model, argv[1],
                    &(wick_model_options){.precision = WICK_BF16, .seed = argc > 3 ? strtoull(argv[3], NULL, 10) : 0}));
     must(wick_data_load(&train, argv[2], WICK_TRAIN_SPLIT));
     must(wick_data_load(&test, argv[2], WICK_TEST_SPLIT));
-    must(wick_get_optimizer(model, NULL, &settings));
-    must(wick_set_lr(model, NULL, settings.lr / 4));
-
     struct timespec start, end;
     timespec_get(&start, TIME_UTC);
-    must(wick_fit(
-        model, train,
-        &(wick_fit_options){.on_progress = set_rate, .user = &(schedule){model, settings.lr}, .report_every = 24}));
+    must(wick_fit(model, train, &(wick_fit_options){.on_progress = after_epoch}));
     timespec_get(&end, TIME_UTC);
 
     wick_metrics metrics;

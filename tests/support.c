@@ -139,9 +139,10 @@ batch random_batch(const wick_model *model, int64_t samples, int64_t classes, in
         for (int d = 0; d < item.shape.rank; d++)
             shape.dims[d + 1] = item.shape.dims[d] == WICK_VARIABLE ? length : item.shape.dims[d];
         float *values = malloc((size_t)size_of(shape) * sizeof *values);
-        bool is_labels = !strcmp(item.type, "labels");
+        bool is_labels = strcmp(item.type, "input") != 0;
+        int64_t limit = strcmp(item.name, "lengths") ? classes : b.arrays[0].shape.dims[1] + 1;
         for (int64_t j = 0, size = size_of(shape); j < size; j++)
-            values[j] = is_labels ? (float)random_below(classes) : (float)random_number();
+            values[j] = is_labels ? (float)random_below(limit) : (float)random_number();
         b.arrays[i] = (wick_buffer){.data = values, .shape = shape};
     }
     return b;

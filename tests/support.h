@@ -87,7 +87,8 @@ int64_t random_below(int64_t limit);
 /* From -2 to 2, and exact in every precision. */
 double random_number(void);
 
-/* Random host arrays for all of a model's inputs. Labels are below `classes`; variable dimensions get `length`. */
+/* Random host arrays for all of a model's inputs. Labels are below `classes`; variable dimensions get `length`.
+ * An input named "lengths" goes up to the first input's. */
 typedef struct {
     wick_buffer arrays[8];
     int count;

@@ -11,7 +11,7 @@ enum { TRIALS = 4, STEPS = 3, GUARD = 64, LENGTH = 3 };
 typedef struct {
     const char *name;
     char *description;
-    int64_t samples, classes;
+    int64_t samples, classes, length;
     bool has_kinks; /* at values that are not exact in every precision */
 } trial;
 
@@ -26,6 +26,10 @@ static int64_t random_size(char letter) {
     return letter <= 'U' ? 1 + random_below(8) : 210 + random_below(400);
 }
 
+static int64_t number_or(const json_t *row, const char *key, int64_t otherwise) {
+    return json_object_get(row, key) ? json_integer_value(json_object_get(row, key)) : otherwise;
+}
+
 /* "$A" to "$C" are widths, "$D" to "$F" channels, "$H" and "$I" an image's sides, "$S" to "$U" short axes, and "$V" and
  * "$W" too wide for a chain. "$C" is also the classes. */
 static trial make_trial(const char *name, json_t *row, int number) {
@@ -34,9 +38,12 @@ static trial make_trial(const char *name, json_t *row, int number) {
     for (int i = 0; i < 26; i++) sizes[i] = random_size((char)('A' + i));
     sizes[2] += sizes[2] == 1;
     json_t *own = json_object_get(row, "batches");
-    trial t = {name, json_dumps(json_object_get(row, "model"), 0),
+    trial t = {name,
+               json_dumps(json_object_get(row, "model"), 0),
                own ? json_integer_value(json_array_get(own, (size_t)number)) : pick(batches, COUNT_OF(batches)),
-               sizes[2], json_object_get(row, "kinks") != NULL};
+               number_or(row, "classes", sizes[2]),
+               number_or(row, "length", LENGTH),
+               json_object_get(row, "kinks") != NULL};
     for (char *at = t.description; (at = strstr(at, "\"$"));) {
         char digits[8];
         snprintf(digits, sizeof digits, "%4d", (int)sizes[at[2] - 'A']);
@@ -75,11 +82,13 @@ static void exercise(wick_model *model, const batch *b, numbers weights, numbers
     wick_buffer output = guarded(NULL, shape), input_gradient = guarded(NULL, b->arrays[0].shape);
     OK(wick_forward(model, WICK_TRAIN, b->arrays, b->count, NULL, 0));
     OK(wick_predict(model, b->arrays, b->count, &output, 1, WICK_RAW));
-    OK(wick_backward(model, WICK_ALL_GRADIENTS, NULL, 0, &input_gradient, 1));
+    bool reads_reals = !strcmp(item_of(model, WICK_INPUT, 0).type, "input");
+    OK(wick_backward(model, WICK_ALL_GRADIENTS, NULL, 0, &input_gradient, reads_reals));
     results[PREDICTION] = unguarded(output);
     results[LOSS] = (numbers){malloc(sizeof(double)), 1};
     *results[LOSS].at = last_loss(model);
-    results[INPUT_GRADIENT] = unguarded(input_gradient);
+    results[INPUT_GRADIENT] =
+        reads_reals ? unguarded(input_gradient) : (numbers){(double *)input_gradient.data - GUARD};
     results[GRADIENTS] = all_gradients(model);
     OK(wick_clear_gradients(model, NULL));
     /* Each step starts from the same weights, so that rounding cannot move a value across a kink. The rate
@@ -125,7 +134,7 @@ static void compare(const trial *t, const wick_model *model, wick_model_options 
 static void check_against_reference(const trial *t) {
     wick_model_options plain = {"cpu", WICK_F64, .debug = WICK_NO_FUSION | WICK_GUARD_MEMORY};
     wick_model *model = model_with(t->description, plain);
-    batch b = random_batch(model, t->samples, t->classes, LENGTH);
+    batch b = random_batch(model, t->samples, t->classes, t->length);
     numbers weights = all_weights(model), wanted[RESULTS], got[RESULTS];
     for (int64_t i = 0; i < weights.count; i++) { /* to 8 bits, which every precision holds */
         int exponent;
@@ -196,8 +205,13 @@ int main(int argc, char **argv) {
     size_t count = 1;
     const char *name;
     json_t *row;
+    /* WICK_TEST_SHARE=2/8 takes every eighth row from the second on, so that processes can share them. */
+    char *share = getenv("WICK_TEST_SHARE");
+    long own = share ? strtol(share, &share, 10) : 0, shares = share && *share ? strtol(share + 1, NULL, 10) : 1,
+         index = 0;
     json_object_foreach (cases, name, row)
-        tests[count++] = (struct CMUnitTest){name, check_case, .initial_state = (void *)name};
+        if (shares < 1 || ++index % shares == own % shares)
+            tests[count++] = (struct CMUnitTest){name, check_case, .initial_state = (void *)name};
     int failures = _cmocka_run_group_tests("layers", tests, count, NULL, NULL);
     json_decref(cases);
     return failures != 0;

@@ -96,6 +96,8 @@ WICK_API wick_node wick_standardize(wick_graph *graph, wick_node x, const double
 
 typedef struct wick_loss_options {
     const char *name;
+    bool ignores; /* cross-entropy: the mean leaves out the vectors whose label is `ignore`; with none left it is 0 */
+    int64_t ignore;
 } wick_loss_options;
 
 /* A loss node holds one value for each vector along the last axis, and training minimizes their mean. */

@@ -4,16 +4,35 @@
 
 #include <wick/base.h>
 
-typedef enum wick_optimizer_kind { WICK_SGD = 1, WICK_ADAM, WICK_ADAMW } wick_optimizer_kind;
+typedef enum wick_optimizer_kind { WICK_SGD = 1, WICK_ADAM, WICK_ADAMW, WICK_RMSPROP } wick_optimizer_kind;
+
+/* How the rate changes after the warm-up. Steps are the optimizer's own updates. */
+typedef enum wick_schedule {
+    WICK_CONSTANT,
+    WICK_COSINE,   /* to final_lr at schedule_steps, where it stays */
+    WICK_LINEAR,   /* the same in a straight line */
+    WICK_STEP,     /* times gamma every schedule_steps */
+    WICK_ONE_CYCLE /* from lr / 25 up to lr over 30% of schedule_steps, then down to final_lr; it has no warm-up */
+} wick_schedule;
 
 /* An optimizer's settings. Unlike in options, every number is taken as it stands, zero too.
  * Start from one of the functions below, which fill in PyTorch's defaults, and change what you need. */
 typedef struct wick_optimizer {
     wick_optimizer_kind kind;
     double lr;
-    double momentum;              /* SGD */
-    double beta1, beta2, epsilon; /* Adam and AdamW */
+    double momentum;              /* SGD and RMSprop */
+    double beta1, beta2, epsilon; /* Adam and AdamW; RMSprop has the last two, with beta2 as its alpha */
     double weight_decay;          /* added to the gradient, except by AdamW, which shrinks the weights */
+    bool decay_only_matrices;     /* spares parameters of one dimension: biases and norms' weights */
+    bool nesterov;                /* SGD */
+    wick_schedule schedule;
+    int64_t warmup_steps; /* update n, from 1, has n / (warmup_steps + 1) of the rate */
+    int64_t schedule_steps;
+    double final_lr, gamma;
+    /* Above 0, scales gradients down to this norm. It is taken over all parameters in the update whose optimizers
+     * have such a limit. */
+    double clip_norm;
+    double clip_value; /* above 0, limits each value of a gradient after that */
 } wick_optimizer;
 
 WICK_API void wick_optimizer_defaults_sized(wick_optimizer_kind kind, wick_optimizer *settings, size_t size);
@@ -25,6 +44,8 @@ static inline wick_optimizer wick_make_optimizer(wick_optimizer_kind kind, doubl
 }
 static inline wick_optimizer wick_adam(double lr) { return wick_make_optimizer(WICK_ADAM, lr); }
 static inline wick_optimizer wick_adamw(double lr) { return wick_make_optimizer(WICK_ADAMW, lr); }
+static inline wick_optimizer wick_rmsprop(double lr) { return wick_make_optimizer(WICK_RMSPROP, lr); }
+
 static inline wick_optimizer wick_sgd(double lr, double momentum) {
     wick_optimizer settings = wick_make_optimizer(WICK_SGD, lr);
     settings.momentum = momentum;

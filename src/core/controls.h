@@ -4,7 +4,7 @@
 #include <stdint.h>
 #include <wick/optimizer.h>
 
-enum { MAX_OPTIMIZERS = 8, MAX_LOSSES = 16 };
+enum { MAX_OPTIMIZERS = 8, MAX_LOSSES = 16, SQUARE_PARTS = 256 };
 
 /* Where a run stands. A replay of several steps adds its own offset to each count. */
 typedef struct {
@@ -37,7 +37,7 @@ typedef struct {
 } optimizer_controls;
 
 typedef struct {
-    double loss; /* summed over the samples */
+    double loss, weight; /* the sum of each batch's loss times its weight: the rows that count in its first loss */
     double samples, hits, labels;
 } tally;
 
@@ -60,6 +60,7 @@ typedef struct {
     optimizer_controls optimizers[MAX_OPTIMIZERS];
     tally tallies[TALLY_COUNT];
     fault_record fault;
+    double squares[SQUARE_PARTS]; /* their sum is the square of the norm that is clipped */
 } device_state;
 
 /* What the end of a run has to record. */

@@ -17,9 +17,7 @@ void program_free(program *p) {
     *p = (program){0};
 }
 
-int64_t op_rows(const program *p, const op *o) {
-    return value_of(p, o->kind == OP_LOAD || o->kind == OP_RANDOM ? o->out[0] : o->in[0])->rows;
-}
+int64_t op_rows(const program *p, const op *o) { return value_of(p, o->in[0] ? o->in[0] : o->out[0])->rows; }
 
 const char *op_name(const op *o) {
     static const char *const kinds[] = {[OP_NONE] = "none",
@@ -29,6 +27,21 @@ const char *op_name(const op *o) {
                                         [OP_MAP] = "map",
                                         [OP_DROPOUT] = "dropout",
                                         [OP_COLUMNS] = "columns",
+                                        [OP_POSITIONS] = "positions",
+                                        [OP_GATHER] = "gather",
+                                        [OP_PLACE] = "place",
+                                        [OP_ONE_HOT] = "one_hot",
+                                        [OP_COUNTED] = "counted",
+                                        [OP_MASK] = "mask",
+                                        [OP_ROTARY] = "rotary",
+                                        [OP_HEAD_DOTS] = "head_dots",
+                                        [OP_ROW_NORM] = "row_norm",
+                                        [OP_ROW_NORM_SLOPE] = "row_norm_slope",
+                                        [OP_SAMPLE] = "sample",
+                                        [OP_ATTENTION] = "attention",
+                                        [OP_ATTENTION_SLOPE] = "attention_slope",
+                                        [OP_ROW_SUMS] = "row_sums",
+                                        [OP_SQUARES] = "squares",
                                         [OP_SOFTMAX] = "softmax",
                                         [OP_SOFTMAX_SLOPE] = "softmax_slope",
                                         [OP_ARGMAX] = "argmax",
@@ -127,6 +140,16 @@ value_id program_reshape(program *p, value_id x, int64_t rows, int64_t cols) {
 value_id program_columns(program *p, value_id a, value_id b, int64_t first, int64_t count) {
     return program_emit(p,
                         (op){OP_COLUMNS, {a, b}, {program_value(p, value_of(p, a)->rows, count)}, .index = (int)first});
+}
+
+value_id program_positions(program *p, int64_t rows, int64_t length, int64_t offset, bool follows_clock) {
+    return program_emit(p, (op){OP_POSITIONS, .out = {program_integers(p, rows)}, follows_clock, (int)length,
+                                .scalar = {(double)offset}});
+}
+
+value_id program_gather(program *p, value_id table, value_id indices, int node) {
+    value_id found = program_value(p, value_of(p, indices)->rows, value_of(p, table)->cols);
+    return program_emit(p, (op){OP_GATHER, {indices, table}, {found}, .index = node});
 }
 
 value_id program_column_sums(program *p, value_id x) {

@@ -3,6 +3,7 @@
  * Every value is a matrix: a tensor's last axis gives the columns and all the others, batch first, the rows. */
 #pragma once
 
+#include "core/attention.h"
 #include "core/basics.h"
 #include "core/controls.h"
 #include "core/functions.h"
@@ -23,6 +24,7 @@ typedef enum {
     SPACE_MOMENT1,
     SPACE_MOMENT2,
     SPACE_STATE, /* a device_state */
+    SPACE_CACHE, /* the keys and values of the tokens generated so far */
     SPACE_COUNT
 } space;
 
@@ -52,17 +54,32 @@ typedef enum {
     OP_NONE, /* removed */
 
     /* Row ops: a row of the results depends only on the same row of the operands. */
-    OP_LOAD,          /* out0 = the caller's buffer `index`, converted */
-    OP_STORE,         /* the caller's buffer `index` = in0, converted */
-    OP_RANDOM,        /* out0 = scalar0 + scalar1 * a draw from the distribution `variant`, in stream `index` */
-    OP_MAP,           /* out0 = the function `variant` of in0, [in1] and the scalars */
-    OP_DROPOUT,       /* out0 = in0 with a share scalar0 dropped, by stream `index`, and the rest times scalar1 */
-    OP_COLUMNS,       /* out0 = the columns from `index` on of in0 and [in1] side by side */
-    OP_SOFTMAX,       /* out0 = softmax(in0) */
-    OP_SOFTMAX_SLOPE, /* out0 = the gradient of a softmax's input, from its gradient in0 and its output in1 */
-    OP_ARGMAX,        /* out0 = the first column where in0 is largest */
-    /* Losses: [out1] = each row's loss; [out0] = the gradient for in0, times scalar0 and the row's [in2]. */
-    OP_CROSS_ENTROPY, /* of logits in0 and labels in1, for node `index`; [out2] = 1 where the label scores highest */
+    OP_LOAD,      /* out0 = the caller's buffer `index`, converted */
+    OP_STORE,     /* the caller's buffer `index` = in0, converted; with `variant`, where a load would find the sample */
+    OP_RANDOM,    /* out0 = scalar0 + scalar1 * a draw from the distribution `variant`, in stream `index` */
+    OP_MAP,       /* out0 = the function `variant` of in0, [in1] and the scalars */
+    OP_DROPOUT,   /* out0 = in0 with a share scalar0 dropped, by stream `index`, and the rest times scalar1 */
+    OP_COLUMNS,   /* out0 = the columns from `index` on of in0 and [in1] side by side */
+    OP_POSITIONS, /* out0 = the row's number modulo `index`, + scalar0, + the clock's position if `variant` */
+    OP_GATHER,    /* out0 = the row of in1 that in0 names, for node `index` */
+    OP_PLACE,     /* the row of out0 that in1 names = in0 */
+    OP_ONE_HOT,   /* out0 = 1 in the column that in0 names, and 0 elsewhere */
+    OP_COUNTED,   /* out0 = 1 unless the label in0 is scalar1 */
+    OP_MASK,   /* out0 = in0 / its sample's length in1, or 0 beyond that; samples have scalar0 rows; for node `index` */
+    OP_ROTARY, /* out0 = in0, with heads of `index` in its first `variant` columns turned by the positions in1, or
+                * back if `transposed`; scalar0 is the logarithm of the base */
+    OP_HEAD_DOTS,      /* out0 = the sums of in0 * in1 over each `index` columns */
+    OP_ROW_NORM,       /* out0 = in0 standardised with epsilon scalar0, about its mean if `variant`, * [in2] + [in3];
+                        * out1 = that mean and the inverse deviation */
+    OP_ROW_NORM_SLOPE, /* out0 = the gradient of such an op's input in1 from its result's in0, its weight [in2] and its
+                        * out1 in3, + [in4]; [out1] and [out2] = the bias's and weight's, in a part for each tile */
+    OP_SOFTMAX,        /* out0 = softmax(in0) */
+    OP_SOFTMAX_SLOPE,  /* out0 = the gradient of a softmax's input, from its gradient in0 and its output in1 */
+    OP_ARGMAX,         /* out0 = the first column where in0 is largest */
+    OP_SAMPLE,         /* out0 = a column drawn from softmax(in0 * scalar0), among the `index` largest; for one row */
+    /* Losses: [out1] = each row's loss; [out0] = the gradient for in0, times scalar0 and the row's [in2], / [in3]. */
+    OP_CROSS_ENTROPY, /* of logits in0 and labels in1, for node `index`; [out2] = 1 where the label scores highest.
+                       * With `variant`, rows whose label is scalar1 give 0 throughout */
     OP_POINT_LOSS,    /* the row's mean of the point_loss `variant` of in0 and [in1] */
     /* [out1] = in0 * in1 + [in2], and out0 = the function `variant` of that and [in3].
      * in1 is (inner, cols), or (cols, inner) with `transposed`. */
@@ -82,20 +99,27 @@ typedef enum {
     OP_NORMALIZE,    /* out0 = the function `variant` of (in0 - centre) * scale + shift + [in2] * weight, with the
                       * coefficients in1 */
 
+    OP_ATTENTION, /* out0 = attention over the attention_operands, with dropout as in OP_DROPOUT; out1 = the logarithm
+                   * of each head's sum of terms */
+    OP_ATTENTION_SLOPE, /* out0 and out1 = the gradients of its two operands; without out1 they are one value */
+    OP_ROW_SUMS,        /* each row of out0 = the sum of those rows of in0 for which in1 names it */
+
     OP_CONV_OUTER,  /* out0 = the gradient of a convolution's weights from the small in0 and the large in1, and [out1]
                      * = in0's column sums */
     OP_OUTER,       /* out0 = in0^T * in1, and [out1] = in0's column sums: the gradients of a weight and a bias */
     OP_COLUMN_SUMS, /* out0 = in0's column sums */
-    OP_COLLECT, /* out0 = the sum of in0's parts + [in1]; raises the alarm unless it is finite, or `variant` says not to
-                 */
-    OP_UPDATE,  /* optimizer `index` applies the gradient in0 to the weights out0, unless the alarm is raised */
-    OP_BLEND,   /* moves the weights out0 a share scalar0 of the way to in0, unless the alarm is raised; after [in1] */
-    OP_PACK,    /* refreshes the packed form of the weights out0 */
-    OP_TALLY,   /* adds scalar0 * sum(in0) to the run's loss, and sum([in1]) of scalar1 labels to its hits */
-    OP_FINISH   /* records the program's summary: tallies, update counts and a fault */
+    OP_COLLECT,     /* out0 = the sum of the parts of in0 and [in1]; unless `variant` says not to, it must be finite */
+    OP_SQUARES,     /* adds in0's squares to those of the state, which the first such op, with `index` 0, clears */
+    OP_UPDATE,      /* optimizer `index` applies the gradient in0 to the weights out0, unless the alarm is raised;
+                     * `variant` holds update_flags */
+    OP_BLEND, /* moves the weights out0 a share scalar0 of the way to in0, unless the alarm is raised; after [in1] */
+    OP_PACK,  /* refreshes the packed form of the weights out0 */
+    OP_TALLY, /* adds scalar0 * sum(in0) to the run's loss, and sum([in1]) to its hits. They stand for
+               * scalar1 rows, of which [in2] count */
+    OP_FINISH /* records the program's summary: tallies, update counts and a fault */
 } op_kind;
 
-enum { OP_INPUTS = 9, OP_OUTPUTS = 4, ROW_OP_INPUTS = 4, ROW_OP_OUTPUTS = 3 };
+enum { OP_INPUTS = 9, OP_OUTPUTS = 4, ROW_OP_INPUTS = 5, ROW_OP_OUTPUTS = 3 };
 
 /* A convolution's first four inputs and two outputs are a product's. The rest come from fusion on a GPU. */
 typedef enum {
@@ -108,7 +132,9 @@ typedef enum {
     CONV_IN_RESULT        /* an output: what that OP_NORMALIZE gave */
 } conv_operand;
 
-enum { COLLECT_UNCHECKED = 1 };
+enum { COLLECT_UNCHECKED = 1, SLOPE_ADDEND = 4 };
+
+typedef enum { UPDATE_OF_VECTOR = 1, UPDATE_CLIPS = 2 } update_flags;
 
 typedef enum { POOL_SUM, POOL_MAX } pooling;
 
@@ -136,6 +162,7 @@ typedef struct {
     bool transposed;
     double scalar[2];
     window window;
+    attention_form attention;
 } op;
 
 /* Building never fails on the spot: without memory it sets `failed` and hands out value 0. */
@@ -144,6 +171,7 @@ typedef struct {
     LIST(op) ops;
     wick_type real; /* the type of weights and sums */
     run_summary summary;
+    bool loads_own_stores; /* a step reads from a buffer what the step before wrote there */
     bool failed;
 } program;
 
@@ -161,9 +189,18 @@ static inline bool op_is_row_wise(const op *o) { return o->kind >= OP_LOAD && o-
 static inline bool op_is_loss(const op *o) { return o->kind == OP_CROSS_ENTROPY || o->kind == OP_POINT_LOSS; }
 /* Whether a product reads its input `index` on tensor cores. */
 static inline bool op_multiplies(const op *o, int index) {
-    return index < 2 &&
-           (o->kind == OP_PRODUCT || o->kind == OP_OUTER || o->kind == OP_CONV || o->kind == OP_CONV_OUTER);
+    if (o->kind == OP_ATTENTION_SLOPE) return index <= ATTENTION_GRADIENT;
+    return index < 2 && (o->kind == OP_PRODUCT || o->kind == OP_OUTER || o->kind == OP_CONV ||
+                         o->kind == OP_CONV_OUTER || o->kind == OP_ATTENTION);
 }
+
+/* Whether a row op reaches other rows than its own in an operand, which then stays in memory. Outputs count from
+ * ROW_OP_INPUTS. */
+static inline bool op_reaches_across(const op *o, int operand) {
+    if (o->kind == OP_GATHER || o->kind == OP_MASK) return operand == 1;
+    return o->kind == OP_PLACE ? operand == ROW_OP_INPUTS : o->kind == OP_ROW_NORM_SLOPE && operand > ROW_OP_INPUTS;
+}
+
 /* The rows that a row op works on. */
 int64_t op_rows(const program *p, const op *o);
 const char *op_name(const op *o);
@@ -183,6 +220,9 @@ value_id program_map(program *p, function f, value_id a, value_id b);
 value_id program_map_with(program *p, function f, value_id a, value_id b, double scalar0, double scalar1);
 value_id program_reshape(program *p, value_id x, int64_t rows, int64_t cols);
 value_id program_columns(program *p, value_id a, value_id b, int64_t first, int64_t count);
+/* Each row's position in its sample of `length` rows, plus `offset` and, if it `follows_clock`, the clock's. */
+value_id program_positions(program *p, int64_t rows, int64_t length, int64_t offset, bool follows_clock);
+value_id program_gather(program *p, value_id table, value_id indices, int node);
 /* One row that holds the sums of x's columns. */
 value_id program_column_sums(program *p, value_id x);
 

@@ -95,7 +95,7 @@ static void back_in_reverse(backward_walk *walk, const op *o, value_id gradient)
     op reverse = *o;
     reverse.transposed = !o->transposed;
     reverse.in[0] = gradient;
-    reverse.in[1] = o->out[1];
+    if (o->out[1]) reverse.in[1] = o->out[1];
     reverse.out[0] = program_value_like(walk->program, o->in[0]);
     reverse.out[1] = 0;
     backward_add(walk, o->in[0], program_emit(walk->program, reverse));
@@ -125,12 +125,63 @@ static void back_through_norm(backward_walk *walk, const op *o, value_id gradien
                 p, (op){OP_NORMALIZE, {x, slope.out[0], gradient}, {program_value_like(p, x)}, .index = o->index}));
 }
 
+/* With a short table, a product with a one-hot matrix joins the other weight gradients on tensor cores. */
+static void back_through_gather(backward_walk *walk, const op *o, value_id gradient) {
+    enum { SHORT_TABLE = 256 };
+    program *p = walk->program;
+    value table = *value_of(p, o->in[1]);
+    op sums = {OP_ROW_SUMS, {gradient, o->in[0]}, .out = {program_exact_value(p, table.rows, table.cols)}};
+    if (table.rows <= SHORT_TABLE) {
+        sums.kind = OP_OUTER;
+        sums.in[0] =
+            program_emit(p, (op){OP_ONE_HOT, {o->in[0]}, .out = {program_value(p, op_rows(p, o), table.rows)}});
+        sums.in[1] = gradient;
+    }
+    backward_add(walk, o->in[1], program_emit(p, sums));
+}
+
+static void back_through_row_norm(backward_walk *walk, const op *o, value_id gradient) {
+    program *p = walk->program;
+    op slope = {OP_ROW_NORM_SLOPE,
+                {gradient, o->in[0], o->in[2], o->out[1]},
+                {program_value_like(p, o->in[0])},
+                .variant = o->variant};
+    for (int i = 1; i <= 2; i++) {
+        if (!wants(walk, o->in[4 - i])) continue;
+        slope.out[i] = program_exact_value(p, 1, value_of(p, gradient)->cols);
+        backward_add(walk, o->in[4 - i], slope.out[i]);
+    }
+    program_emit(p, slope);
+    if (wants(walk, o->in[0])) backward_add(walk, o->in[0], slope.out[0]);
+}
+
+static void back_through_attention(backward_walk *walk, const op *o, value_id gradient) {
+    program *p = walk->program;
+    op slope = *o, dots = {OP_HEAD_DOTS,
+                           {gradient, o->out[0]},
+                           {program_exact_value(p, op_rows(p, o), o->attention.heads)},
+                           .index = o->attention.size};
+    slope.kind = OP_ATTENTION_SLOPE;
+    slope.in[ATTENTION_GRADIENT] = gradient;
+    slope.in[ATTENTION_TOTALS] = o->out[1];
+    slope.in[ATTENTION_DOTS] = program_emit(p, dots);
+    slope.out[0] = program_value_like(p, o->in[ATTENTION_QUERIES]);
+    slope.out[1] = o->attention.key_column ? 0 : program_value_like(p, o->in[ATTENTION_KEYS]);
+    program_emit(p, slope);
+    for (int i = 0; i < 2; i++)
+        if (slope.out[i] && wants(walk, o->in[i])) backward_add(walk, o->in[i], slope.out[i]);
+}
+
 /* The gradient of the loss's rows is `row_gradient` if there is one, times `scale`. */
 static void back_through_loss(backward_walk *walk, const op *o, value_id row_gradient, double scale) {
     program *p = walk->program;
-    op slope = {
-        o->kind,          {o->in[0], o->in[1], row_gradient}, {program_value_like(p, o->in[0])}, o->variant, o->index,
-        .scalar = {scale}};
+    op slope = {o->kind,
+                {o->in[0], o->in[1], row_gradient, row_gradient ? 0 : o->in[3]},
+                {program_value_like(p, o->in[0])},
+                o->variant,
+                o->index,
+                .scalar = {scale, o->scalar[1]}};
+    if (slope.in[3]) slope.scalar[0] *= (double)op_rows(p, o); /* the mean is over the rows that count */
     value_id gradient = program_emit(p, slope);
     if (wants(walk, o->in[0])) backward_add(walk, o->in[0], gradient);
     if (wants(walk, o->in[1])) backward_add(walk, o->in[1], negated(p, gradient));
@@ -145,6 +196,11 @@ static void back_through(backward_walk *walk, const op *o, value_id gradient) {
         if (wants(walk, a)) backward_add(walk, a, first_operand_gradient(p, o, gradient));
         if (wants(walk, b)) backward_add(walk, b, second_operand_gradient(p, o, gradient));
         break;
+    case OP_GATHER: back_through_gather(walk, o, gradient); break;
+    case OP_ROW_NORM: back_through_row_norm(walk, o, gradient); break;
+    case OP_ATTENTION: back_through_attention(walk, o, gradient); break;
+    case OP_MASK:
+    case OP_ROTARY:
     case OP_DROPOUT:
     case OP_POOL:
     case OP_SHIFT: back_in_reverse(walk, o, gradient); break;

@@ -1,7 +1,7 @@
 #include "graph/description.h"
 
 #include "graph/json_text.h"
-#include "layers/layers.h"
+#include "layers/blocks.h"
 #include "optim/optimizer.h"
 
 #include <float.h>
@@ -91,11 +91,29 @@ static wick_status read_residual(wick_graph *graph, json_t *entry, wick_node *fl
     return graph_status(graph);
 }
 
+static wick_status read_block(wick_graph *graph, json_t *entry, const block_type *type, wick_node *flow) {
+    block_config config = {0};
+    wick_node inputs[MAX_NODE_INPUTS] = {*flow};
+    json_t *name = json_object_get(entry, "name"), *from = json_object_get(entry, "from");
+    int count = 1;
+    fields_set_fallbacks(type->fields, &config);
+    TRY(fields_from_json(type->fields, entry, (const char *const[]){"type", "name", "from", NULL}, &config));
+    if (name && !json_is_string(name)) return REFUSE("name: expected text in quotes");
+    wick_status status = from ? read_node_names(graph, from, inputs, &count) : WICK_OK;
+    if (status) return FAIL_WITHIN(status, "from");
+    if (count < 1 || count > type->max_inputs)
+        return REFUSE("it takes 1 to %d inputs, not %d", type->max_inputs, count);
+    *flow = block_add(graph, type, &config, inputs[0], inputs[1], json_string_value(name));
+    return graph_status(graph);
+}
+
 /* `flow` is what the next layer reads. */
 static wick_status read_entry(wick_graph *graph, json_t *entry, wick_node *flow, int depth) {
     const char *type = json_string_value(json_object_get(entry, "type"));
     if (type && !strcmp(type, "repeat")) return read_repeat(graph, entry, flow, depth + 1);
     if (type && !strcmp(type, "residual")) return read_residual(graph, entry, flow, depth + 1);
+    for (const block_type *block = block_types; type && block->name; block++)
+        if (!strcmp(type, block->name)) return read_block(graph, entry, block, flow);
     TRY(read_single_layer(graph, entry, *flow));
     *flow = last_node(graph);
     return WICK_OK;
@@ -159,13 +177,28 @@ static wick_status read_recipe(wick_graph *graph, json_t *train) {
     return status ? status : fields_check(recipe_fields, &graph->recipe);
 }
 
+static wick_status read_vocabulary(wick_graph *graph, json_t *text) {
+    if (!json_is_string(text)) return REFUSE("expected text in quotes");
+    graph->vocabulary = strdup(json_string_value(text));
+    return graph->vocabulary ? WICK_OK : NO_MEMORY();
+}
+
 static wick_status read_description(wick_graph *graph, json_t *root) {
-    static const field input_field[] = {{"input", FIELD_SHAPE, .offset = 0}, {0}};
-    static const char *const keys[] = {"layers", "loss", "outputs", "train", NULL};
-    static wick_status (*const readers[])(wick_graph *, json_t *) = {NULL, read_loss, read_outputs, read_recipe};
-    wick_shape shape = {0};
-    TRY(fields_from_json(input_field, root, keys, &shape));
-    if (json_object_get(root, "input")) wick_input(graph, "x", shape);
+    typedef struct {
+        wick_shape input;
+        int64_t context;
+    } first_input;
+    static const field input_fields[] = {
+        {FIELD(first_input, input, FIELD_SHAPE)}, {FIELD(first_input, context, FIELD_INTEGER)}, {0}};
+    static const char *const keys[] = {"layers", "loss", "outputs", "train", "vocabulary", NULL};
+    static wick_status (*const readers[])(wick_graph *, json_t *) = {NULL, read_loss, read_outputs, read_recipe,
+                                                                     read_vocabulary};
+    first_input first = {0};
+    TRY(fields_from_json(input_fields, root, keys, &first));
+    if (json_object_get(root, "input") && json_object_get(root, "context"))
+        return REFUSE("give \"input\" for real numbers or \"context\" for tokens, not both");
+    if (json_object_get(root, "input")) wick_input(graph, "x", first.input);
+    if (json_object_get(root, "context")) wick_tokens(graph, "x", first.context);
     TRY(graph_status(graph));
     wick_node flow = last_node(graph);
     TRY(read_layers(graph, json_object_get(root, "layers"), "layers", &flow, 0));
@@ -220,6 +253,7 @@ wick_status graph_to_text(const wick_graph *graph, char **text) {
     bool whole = write_names(graph, graph->outputs.items, graph->outputs.count, root, "outputs") &&
                  optimizer_to_json(&graph->recipe.optimizer, train) &&
                  fields_to_json(recipe_fields, &graph->recipe, train);
+    if (graph->vocabulary) whole = whole && !json_object_set_new(root, "vocabulary", json_string(graph->vocabulary));
     FOR_EACH (n, graph->nodes) whole = whole && write_layer(graph, n, json_object_get(root, "layers"));
     wick_status status = json_print(whole ? root : NULL, text);
     json_decref(root);

@@ -33,6 +33,7 @@ void wick_graph_free(wick_graph *graph) {
     free(graph->losses.items);
     json_decref(graph->names);
     json_decref(graph->counts);
+    free(graph->vocabulary);
     free(graph);
 }
 
@@ -84,20 +85,18 @@ static wick_status set_name(wick_graph *graph, node *n, int index, const char *n
     return WICK_OK;
 }
 
-static wick_status set_default_name(wick_graph *graph, node *n) {
-    char name[64];
-    json_int_t count = json_integer_value(json_object_get(graph->counts, n->type->name));
-    do snprintf(name, sizeof name, "%s_%lld", n->type->name, ++count);
-    while (graph_find(graph, name) >= 0);
-    if (json_object_set_new(graph->counts, n->type->name, json_integer(count))) return NO_MEMORY();
-    return set_name(graph, n, graph->nodes.count, name);
+wick_status graph_default_name(wick_graph *graph, const char *type, default_name *name) {
+    json_int_t count = json_integer_value(json_object_get(graph->counts, type));
+    do snprintf(name->text, sizeof name->text, "%s_%lld", type, ++count);
+    while (graph_find(graph, name->text) >= 0);
+    return json_object_set_new(graph->counts, type, json_integer(count)) ? NO_MEMORY() : WICK_OK;
 }
 
 static wick_status check_node(const wick_graph *graph, wick_node n) {
     return n.id >= 1 && n.id <= graph->nodes.count ? WICK_OK : REFUSE("a node is not one of this graph's");
 }
 
-static bool is_usable(wick_graph *graph, wick_node n) {
+bool graph_has_node(wick_graph *graph, wick_node n) {
     return graph_note(graph, WICK_OK) && graph_note(graph, check_node(graph, n));
 }
 
@@ -133,11 +132,11 @@ static wick_status connect_inputs(wick_graph *graph, node *n, const wick_node *i
     for (int i = 0; i < count; i++) {
         TRY(check_node(graph, inputs[i]));
         node *input = node_at(graph, n->inputs[i] = inputs[i].id - 1);
-        bool wants_labels = i < 32 && type->label_inputs >> i & 1;
+        bool wants_labels = (i < 32 && type->label_inputs >> i & 1) || (type->takes_lengths && i && !input->shape.rank);
         if (wants_labels != (input->type->role == ROLE_LABELS))
-            return REFUSE("its input '%s' must %sbe labels", input->name, wants_labels ? "" : "not ");
+            return REFUSE("its input '%s' must %sbe labels or tokens", input->name, wants_labels ? "" : "not ");
         /* Labels take their shape from their first reader: one for each vector of scores. */
-        if (wants_labels && i > 0 && !input->is_read && shapes[0].rank) {
+        if (wants_labels && type->role == ROLE_LOSS && !input->is_read && !input->shape.rank && shapes[0].rank) {
             input->shape = shapes[0];
             input->shape.dims[--input->shape.rank] = 0;
         }
@@ -153,8 +152,7 @@ static wick_status attach_parameters(wick_graph *graph, node *n, const wick_shap
     n->parameter_count = n->type->declare ? n->type->declare(&query, declared) : 0;
     n->owner = owner < 0 ? graph->nodes.count : node_at(graph, owner)->owner;
     n->first_parameter = owner < 0 ? graph->parameters.count : node_at(graph, owner)->first_parameter;
-    if (owner >= 0 &&
-        (node_at(graph, owner)->type != n->type || node_at(graph, owner)->parameter_count != n->parameter_count))
+    if (owner >= 0 && node_at(graph, owner)->parameter_count != n->parameter_count)
         return REFUSE("it cannot share with '%s', which has other parameters", node_at(graph, owner)->name);
     for (int i = 0; i < n->parameter_count; i++) {
         TRY(shape_check(&declared[i].shape));
@@ -163,7 +161,10 @@ static wick_status attach_parameters(wick_graph *graph, node *n, const wick_shap
             if (!LIST_PUSH(graph->parameters, declared[i])) return NO_MEMORY();
             continue;
         }
-        const parameter *shared = &graph->parameters.items[n->first_parameter + i];
+        parameter *shared = &graph->parameters.items[n->first_parameter + i];
+        if (strcmp(shared->role, declared[i].role) != 0 || shared->taps != declared[i].taps)
+            return REFUSE("it cannot share with '%s', which has other parameters", node_at(graph, owner)->name);
+        shared->packed |= declared[i].packed;
         if (!shapes_agree(&shared->shape, &declared[i].shape))
             return REFUSE("it needs a %s of %s, but that of '%s' is %s", shared->role, SHAPE_TEXT(declared[i].shape),
                           node_at(graph, owner)->name, SHAPE_TEXT(shared->shape));
@@ -174,7 +175,9 @@ static wick_status attach_parameters(wick_graph *graph, node *n, const wick_shap
 static wick_status build_node(wick_graph *graph, node *n, const void *config, const wick_node *inputs, int count,
                               const char *name, int owner) {
     if (graph->nodes.count == MAX_NODES) return REFUSE("a graph may have up to %d layers", MAX_NODES);
-    TRY(name ? set_name(graph, n, graph->nodes.count, name) : set_default_name(graph, n));
+    default_name usual;
+    if (!name) TRY(graph_default_name(graph, n->type->name, &usual));
+    TRY(set_name(graph, n, graph->nodes.count, name ? name : usual.text));
     wick_shape shapes[MAX_NODE_INPUTS] = {{0}};
     wick_status status = fields_check(n->type->fields, config);
     if (!status) status = connect_inputs(graph, n, inputs, count, shapes);
@@ -206,12 +209,12 @@ wick_node graph_add(wick_graph *graph, const layer_type *type, const void *confi
 }
 
 wick_node wick_name(wick_graph *graph, wick_node node, const char *name) {
-    if (is_usable(graph, node)) graph_note(graph, set_name(graph, node_at(graph, node.id - 1), node.id - 1, name));
+    if (graph_has_node(graph, node)) graph_note(graph, set_name(graph, node_at(graph, node.id - 1), node.id - 1, name));
     return node;
 }
 
 wick_node wick_output(wick_graph *graph, wick_node node) {
-    if (is_usable(graph, node) && !LIST_PUSH(graph->outputs, node.id - 1)) graph_note(graph, NO_MEMORY());
+    if (graph_has_node(graph, node) && !LIST_PUSH(graph->outputs, node.id - 1)) graph_note(graph, NO_MEMORY());
     return node;
 }
 
@@ -235,8 +238,20 @@ static wick_status set_loss_weight(wick_graph *graph, int index, double weight) 
 }
 
 wick_node wick_minimize(wick_graph *graph, wick_node node, double weight) {
-    if (is_usable(graph, node)) graph_note(graph, set_loss_weight(graph, node.id - 1, weight));
+    if (graph_has_node(graph, node)) graph_note(graph, set_loss_weight(graph, node.id - 1, weight));
     return node;
+}
+
+int node_labels(const wick_graph *graph, const node *n) {
+    for (int i = 0; i < n->input_count; i++)
+        if (node_at(graph, n->inputs[i])->type->role == ROLE_LABELS) return n->inputs[i];
+    return -1;
+}
+
+int64_t node_label_limit(const wick_graph *graph, const node *n) {
+    if (n->type->role == ROLE_LOSS) return shape_last(&node_at(graph, n->inputs[0])->shape);
+    if (n->type->takes_lengths) return node_at(graph, n->inputs[n->input_count - 2])->shape.dims[0];
+    return graph->parameters.items[n->first_parameter].shape.dims[0];
 }
 
 void graph_mark_ancestors(const wick_graph *graph, bool *marked) {
@@ -269,7 +284,7 @@ static wick_node reapply(wick_graph *graph, int from, int to, wick_node *twins, 
 
 wick_node wick_reapply(wick_graph *graph, wick_node from, wick_node to, wick_node input) {
     wick_node result = {0};
-    if (!is_usable(graph, from) || !is_usable(graph, to) || !is_usable(graph, input)) return result;
+    if (!graph_has_node(graph, from) || !graph_has_node(graph, to) || !graph_has_node(graph, input)) return result;
     wick_node *twins = calloc((size_t)graph->nodes.count, sizeof *twins);
     bool *leads_on = calloc((size_t)graph->nodes.count, sizeof *leads_on);
     if (twins && leads_on) {
@@ -296,6 +311,8 @@ wick_status graph_seal(wick_graph **copy, const wick_graph *graph) {
     wick_graph *sealed = *copy = wick_graph_new();
     if (!sealed) return NO_MEMORY();
     sealed->recipe = graph->recipe;
+    if (graph->vocabulary) sealed->vocabulary = strdup(graph->vocabulary);
+    if (graph->vocabulary && !sealed->vocabulary) return NO_MEMORY();
     FOR_EACH (n, graph->nodes) {
         wick_node inputs[MAX_NODE_INPUTS];
         for (int i = 0; i < n->input_count; i++) inputs[i].id = n->inputs[i] + 1;

@@ -6,7 +6,7 @@
 #include "core/shape.h"
 #include "graph/fields.h"
 
-#include <wick/graph.h>
+#include <wick/sequence_layers.h>
 
 enum { MAX_NODES = 1 << 15, MAX_NODE_INPUTS = 64, MAX_NAME_BYTES = 255, MAX_LAYER_PARAMETERS = 4 };
 
@@ -35,6 +35,12 @@ typedef struct {
     bool training;
 } layer_query;
 
+/* While tokens are generated one by one, layers keep what they need of the earlier ones in SPACE_CACHE. */
+typedef struct {
+    int64_t context, bytes;
+    wick_type type; /* of products' operands */
+} token_cache;
+
 /* What a layer is given to turn itself into ops. Gradients follow from the ops. */
 typedef struct {
     layer_query query;
@@ -42,6 +48,7 @@ typedef struct {
     const value_id *inputs, *parameters;
     wick_shape shape; /* of the output */
     int node;
+    token_cache *cache; /* NULL: the sample is a whole sequence */
 } layer_call;
 
 typedef enum { ROLE_LAYER, ROLE_INPUT, ROLE_LABELS, ROLE_LOSS } layer_role;
@@ -51,6 +58,7 @@ struct layer_type {
     layer_role role;
     int min_inputs, max_inputs;
     unsigned label_inputs; /* a bit for each input that must be labels; the others must not */
+    bool takes_lengths;    /* a later input without dimensions is labels too: how many positions count in each sample */
     const field *fields;
     size_t config_size;
     int variant;     /* for layers that share their functions */
@@ -90,6 +98,7 @@ struct wick_graph {
     json_t *names;  /* name -> index */
     json_t *counts; /* layer type -> default names given out */
     recipe recipe;
+    char *vocabulary;   /* UTF-8: token n is its nth character; NULL: there is none yet */
     wick_status status; /* of the first mistake */
     char message[MESSAGE_BYTES];
 };
@@ -104,14 +113,28 @@ wick_node graph_add_sharing(wick_graph *graph, const layer_type *type, const voi
                             int count, const char *name, int owner);
 /* Keeps the thread's message as the graph's mistake if `status` is the first failure. Returns whether all is well. */
 bool graph_note(wick_graph *graph, wick_status status);
+/* Whether all is well and the node is the graph's, which is a mistake otherwise. */
+bool graph_has_node(wick_graph *graph, wick_node n);
 /* The graph's first mistake, if any. */
 wick_status graph_status(const wick_graph *graph);
 
 /* A node's index, or -1. */
 int graph_find(const wick_graph *graph, const char *name);
 wick_status name_check(const char *name);
+
+typedef struct {
+    char text[64];
+} default_name;
+
+/* The next free one, like "dense_2". */
+wick_status graph_default_name(wick_graph *graph, const char *type, default_name *name);
 /* A copy for a model, with the default output filled in. */
 wick_status graph_seal(wick_graph **copy, const wick_graph *graph);
+/* The first input of a node that is labels or tokens, or -1. */
+int node_labels(const wick_graph *graph, const node *n);
+/* The classes, the vocabulary or the positions that a reader of labels has; WICK_VARIABLE: that depends on the call. */
+int64_t node_label_limit(const wick_graph *graph, const node *n);
+
 /* Marks everything that the marked nodes depend on. */
 void graph_mark_ancestors(const wick_graph *graph, bool *marked);
 

@@ -11,8 +11,7 @@ static const field fields[] = {
 
 static wick_status infer(const layer_query *query, wick_shape *output) {
     *output = query->inputs[0];
-    if (shape_last(output) == WICK_VARIABLE)
-        return REFUSE("the last dimension of its input, %s, must be fixed", SHAPE_TEXT(*output));
+    TRY(check_fixed_width(output));
     output->rank = larger(output->rank, 1);
     output->dims[output->rank - 1] = ((const dense_config *)query->config)->units;
     return WICK_OK;
@@ -40,6 +39,16 @@ const layer_type dense_layer = {"dense",
                                 .infer = infer,
                                 .declare = declare,
                                 .lower = lower};
+
+wick_node wick_tied_output(wick_graph *graph, wick_node x, wick_node embedding) {
+    if (!graph_has_node(graph, embedding)) return (wick_node){0};
+    const node *owner = node_at(graph, embedding.id - 1);
+    if (owner->type != &embedding_layer)
+        graph_note(graph, REFUSE("wick_tied_output: '%s' is no embedding", owner->name));
+    if (graph->status) return (wick_node){0};
+    return graph_add_sharing(graph, &dense_layer, &(dense_config){node_label_limit(graph, owner)}, &x, 1, NULL,
+                             embedding.id - 1);
+}
 
 wick_node wick_dense_sized(wick_graph *graph, wick_node x, int64_t units, const wick_dense_options *options,
                            size_t size) {

@@ -7,14 +7,11 @@ typedef struct {
 static const field fields[] = {{FIELD(dropout_config, rate, FIELD_NUMBER), 0, 1, .fallback = 0.5}, {0}};
 
 static value_id lower(const layer_call *call) {
-    double rate = ((const dropout_config *)call->query.config)->rate;
-    value_id x = call->inputs[0];
-    if (!call->query.training || rate == 0) return x;
-    return program_emit(call->program, (op){OP_DROPOUT,
-                                            {x},
-                                            {program_value_like(call->program, x)},
-                                            .index = call->node,
-                                            .scalar = {rate, rate < 1 ? 1 / (1 - rate) : 0}});
+    op drop = {OP_DROPOUT, .in = {call->inputs[0]}};
+    set_dropout(call, &drop, ((const dropout_config *)call->query.config)->rate);
+    if (drop.scalar[0] == 0) return drop.in[0];
+    drop.out[0] = new_output(call);
+    return program_emit(call->program, drop);
 }
 
 const layer_type dropout_layer = {

@@ -6,6 +6,12 @@
 #define LAYERS(X)       \
     X(input)            \
     X(labels)           \
+    X(tokens)           \
+    X(embedding)        \
+    X(positions)        \
+    X(attention)        \
+    X(layernorm)        \
+    X(rmsnorm)          \
     X(dense)            \
     X(conv1d)           \
     X(conv2d)           \
@@ -58,3 +64,26 @@ static inline value_id as_output(const layer_call *call, value_id x) {
 static inline value_id new_output(const layer_call *call) {
     return program_value(call->program, matrix_rows(&call->shape, call->query.batch), shape_last(&call->shape));
 }
+
+/* Each row's position in its sequence, plus an offset. */
+static inline value_id positions_of(const layer_call *call, const wick_shape *sequence, int64_t offset) {
+    int64_t length = sequence->dims[sequence->rank - 2];
+    return program_positions(call->program, matrix_rows(sequence, call->query.batch), length, offset,
+                             call->cache != NULL);
+}
+
+/* An op's scalars for dropout at a rate, which is 0 outside training. */
+static inline void set_dropout(const layer_call *call, op *o, double rate) {
+    o->index = call->node;
+    o->scalar[0] = call->query.training ? rate : 0;
+    o->scalar[1] = o->scalar[0] < 1 ? 1 / (1 - o->scalar[0]) : 0;
+}
+
+/* Float32 holds every position below this. */
+enum { MAX_CONTEXT = 1 << 24 };
+
+/* The most tokens that an input's sequences may have, or 0 if it is no such input; and the least of a graph's. */
+int64_t node_context(const node *n);
+int64_t graph_context(const wick_graph *graph);
+wick_status check_sequence(const wick_shape *shape);
+wick_status check_fixed_width(const wick_shape *shape);

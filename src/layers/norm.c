@@ -32,8 +32,7 @@ static wick_status infer(const layer_query *query, wick_shape *output) {
     const norm_config *config = query->config;
     int64_t channels = shape_last(query->inputs);
     *output = query->inputs[0];
-    if (channels == WICK_VARIABLE)
-        return REFUSE("the last dimension of its input, %s, must be fixed", SHAPE_TEXT(*output));
+    TRY(check_fixed_width(output));
     if (config->groups && channels % config->groups)
         return REFUSE("its %" PRId64 " groups must divide its %" PRId64 " channels", config->groups, channels);
     if (!config->groups && measures(query) && matrix_rows(output, query->batch) == 1)

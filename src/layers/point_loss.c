@@ -22,5 +22,6 @@ wick_node wick_mse_sized(wick_graph *graph, wick_node prediction, wick_node targ
                          size_t size) {
     wick_loss_options chosen;
     graph_note(graph, IMPORT(chosen, options, size));
+    if (chosen.ignores) graph_note(graph, REFUSE("only cross-entropy has a label to ignore"));
     return graph_add(graph, &mse_layer, NULL, (wick_node[]){prediction, target}, 2, chosen.name);
 }

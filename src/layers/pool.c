@@ -59,18 +59,26 @@ static value_id lower(const layer_call *call) {
 
 static wick_status infer_global(const layer_query *query, wick_shape *output) {
     *output = WICK_SHAPE(shape_last(query->inputs));
-    return check_image(query->inputs, 0);
+    if (query->input_count > 1 && query->inputs[1].rank)
+        return REFUSE("its second input must be labels: one length for each sample");
+    return check_image(query->inputs, query->input_count > 1);
 }
 
 static value_id lower_global(const layer_call *call) {
     window_config whole = {.kernel = {image_extent(call->query.inputs, 0), image_extent(call->query.inputs, 1)}};
     window w = checked_window(&whole, call->query.inputs, false);
-    return program_emit(call->program, (op){OP_POOL,
-                                            {call->inputs[0]},
-                                            {new_output(call)},
-                                            POOL_SUM,
-                                            .scalar = {1 / (double)window_taps(&w)},
-                                            .window = w});
+    op sum = {OP_POOL,    {call->inputs[0]}, {new_output(call)}, POOL_SUM, .scalar = {1 / (double)window_taps(&w)},
+              .window = w};
+    if (call->query.input_count > 1) {
+        op mask = {OP_MASK,
+                   {sum.in[0], call->inputs[1]},
+                   {program_value_like(call->program, sum.in[0])},
+                   .index = call->node,
+                   .scalar = {(double)window_taps(&w)}};
+        sum.in[0] = program_emit(call->program, mask);
+        sum.scalar[0] = 1;
+    }
+    return program_emit(call->program, sum);
 }
 
 #define POOL_LAYER(name, kind, table)                                    \
@@ -88,7 +96,7 @@ static value_id lower_global(const layer_call *call) {
 POOL_LAYER(maxpool, MAXIMUM, fields);
 POOL_LAYER(avgpool, AVERAGE, fields);
 POOL_LAYER(upsample, UPSAMPLE, upsample_fields);
-const layer_type global_avgpool_layer = {"global_avgpool",      ROLE_LAYER,           1, 1,
+const layer_type global_avgpool_layer = {"global_avgpool",      ROLE_LAYER,           1, 2, .takes_lengths = true,
                                          .infer = infer_global, .lower = lower_global};
 
 static wick_node add_pool(wick_graph *graph, const layer_type *type, wick_node x, int64_t window_size,
@@ -114,6 +122,10 @@ wick_node wick_avgpool_sized(wick_graph *graph, wick_node x, int64_t window_size
 
 wick_node wick_global_avgpool(wick_graph *graph, wick_node x) {
     return graph_add(graph, &global_avgpool_layer, NULL, &x, 1, NULL);
+}
+
+wick_node wick_mean_pool(wick_graph *graph, wick_node x, wick_node lengths) {
+    return graph_add(graph, &global_avgpool_layer, NULL, (wick_node[]){x, lengths}, 2, NULL);
 }
 
 wick_node wick_upsample(wick_graph *graph, wick_node x, int64_t down, int64_t across) {

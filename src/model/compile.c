@@ -18,17 +18,41 @@ static void emit_stores(lowering *l) {
     }
 }
 
+/* The next token goes where the next step will find it. */
+static void emit_drawing(lowering *l) {
+    program *p = l->program;
+    const request *r = l->request;
+    value_id scores = lowered_node(l, r->outputs[0]);
+    int64_t rows = value_of(p, scores)->rows;
+    if (rows > 1) scores = program_gather(p, scores, program_positions(p, 1, 1, rows - 1, false), r->outputs[0]);
+    op draw = {r->top_k > 1 ? OP_SAMPLE : OP_ARGMAX,
+               {scores},
+               {program_integers(p, 1)},
+               .index = r->top_k,
+               .scalar = {r->inverse_temperature}};
+    value_id results[] = {program_emit(p, draw), scores};
+    for (int i = 0; r->top_k && i < r->output_count; i++)
+        program_emit(p, (op){OP_STORE, {results[i]}, .variant = true, .index = output_binding(l, i)});
+    p->loads_own_stores = true;
+}
+
+static bool has_something_to_record(const op *o) {
+    return o->kind == OP_BLEND || o->kind == OP_GATHER || o->kind == OP_MASK ||
+           (o->kind == OP_ATTENTION && o->in[ATTENTION_LENGTHS]);
+}
+
 static void emit_finish(lowering *l, tally_slot slot) {
     program *p = l->program;
     p->summary.tally = slot;
     p->summary.samples = l->loss_count ? (uint32_t)l->request->batch : 0;
     for (const loss_term *loss = l->losses; loss < l->losses + l->loss_count; loss++) {
-        double labels = loss->hits ? (double)value_of(p, loss->hits)->rows : 0;
-        program_emit(p, (op){OP_TALLY, {loss->rows, loss->hits}, .scalar = {loss->weight, labels}});
+        program_emit(p, (op){OP_TALLY,
+                             {loss->rows, loss->hits, loss->counted},
+                             .scalar = {loss->weight, (double)value_of(p, loss->rows)->rows}});
     }
-    bool blends = false;
-    FOR_EACH (o, p->ops) blends |= o->kind == OP_BLEND;
-    if (l->loss_count || p->summary.is_step || blends) program_emit(p, (op){.kind = OP_FINISH});
+    bool records = l->loss_count || p->summary.is_step;
+    FOR_EACH (o, p->ops) records |= has_something_to_record(o);
+    if (records) program_emit(p, (op){.kind = OP_FINISH});
 }
 
 static void want_parameters(const lowering *l, backward_walk *walk) {
@@ -118,14 +142,20 @@ static value_id gradient_place(const lowering *l, int index) {
 
 /* Adds each term to its parameter's gradient. `totals` gets each parameter's latest sum. */
 static wick_status collect_terms(lowering *l, const backward_walk *walk, value_id *totals) {
-    int *owners = malloc((size_t)walk->value_count * sizeof *owners);
+    int *owners = calloc((size_t)walk->value_count + (size_t)parameter_count(l->model), sizeof *owners);
     if (!owners) return NO_MEMORY();
     for (int i = 0; i < parameter_count(l->model); i++) owners[l->parameters[i]] = i;
+    int *terms_left = owners + walk->value_count;
+    FOR_EACH (term, walk->terms) terms_left[owners[term->weights]]++;
     FOR_EACH (term, walk->terms) {
         int index = owners[term->weights];
         value_id before = totals[index] || !l->model->has_gradient[index] ? totals[index] : gradient_place(l, index);
+        /* One op takes the first two terms, since it could not share a launch with one that it reads. */
         totals[index] =
-            program_emit(l->program, (op){OP_COLLECT, {term->gradient, before}, .out = {gradient_place(l, index)}});
+            --terms_left[index] && !before
+                ? term->gradient
+                : program_emit(l->program,
+                               (op){OP_COLLECT, {term->gradient, before}, .out = {gradient_place(l, index)}});
     }
     free(owners);
     return WICK_OK;
@@ -153,16 +183,26 @@ static wick_status emit_backward(lowering *l, value_id *totals) {
     return status;
 }
 
+static int update_flags_for(const wick_model *model, int index) {
+    return (parameter_at(model, index)->shape.rank < 2 ? UPDATE_OF_VECTOR : 0) |
+           (model->optimizers[model->places[index].optimizer].settings.clip_norm > 0 ? UPDATE_CLIPS : 0);
+}
+
 static void emit_updates(lowering *l, uint32_t optimizers, value_id *totals, bool *has_gradient) {
     program *p = l->program;
     const wick_model *model = l->model;
     for (int i = 0; i < parameter_count(model); i++) /* Gradients from earlier calls have yet to be checked. */
         if (!totals[i] && has_gradient[i] && optimizers >> model->places[i].optimizer & 1)
             totals[i] = program_emit(p, (op){OP_COLLECT, {gradient_place(l, i)}, .out = {gradient_place(l, i)}});
+    for (int i = 0, clipped = 0; i < parameter_count(model); i++)
+        if (totals[i] && update_flags_for(model, i) & UPDATE_CLIPS)
+            program_emit(p, (op){OP_SQUARES, {totals[i]}, .index = clipped++});
     for (int i = 0; i < parameter_count(model); i++) {
         if (!totals[i]) continue;
         value_id weights = program_copy_value(p, parameter_value(model, i, SPACE_WEIGHTS));
-        program_emit(p, (op){OP_UPDATE, {totals[i]}, {weights}, .index = model->places[i].optimizer});
+        program_emit(
+            p,
+            (op){OP_UPDATE, {totals[i]}, {weights}, update_flags_for(model, i), .index = model->places[i].optimizer});
         p->summary.optimizers |= 1u << model->places[i].optimizer;
         has_gradient[i] = false;
     }
@@ -176,13 +216,16 @@ static wick_status assemble(lowering *l, compiled *result, value_id *totals) {
     if (r->kind == RUN_STEP || r->kind == RUN_BACKWARD)
         TRY(emit_backward(l, totals));
     else
-        emit_stores(l);
+        (r->kind == RUN_GENERATE ? emit_drawing : emit_stores)(l);
+    result->cache_bytes = l->cache.bytes;
     for (int i = 0; i < parameter_count(l->model); i++)
         result->will_have_gradient[i] = l->model->has_gradient[i] || totals[i];
     if (r->kind == RUN_STEP || r->kind == RUN_UPDATE)
         emit_updates(l, r->kind == RUN_STEP ? UINT32_MAX : r->optimizers, totals, result->will_have_gradient);
-    if (r->kind != RUN_BACKWARD)
-        emit_finish(l, r->kind == RUN_STEP ? TALLY_TRAINING : r->kind == RUN_EVALUATE ? TALLY_EVALUATION : TALLY_LAST);
+    if (r->kind != RUN_BACKWARD && r->kind != RUN_GENERATE)
+        emit_finish(l, r->kind == RUN_STEP                                 ? TALLY_TRAINING
+                       : r->kind == RUN_EVALUATE || r->kind == RUN_PREDICT ? TALLY_EVALUATION
+                                                                           : TALLY_LAST);
     for (int i = 0; i < r->output_count; i++) {
         wick_shape *shape = &result->output_shapes[i];
         *shape = l->shapes[r->outputs[i]];

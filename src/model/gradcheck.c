@@ -32,12 +32,11 @@ static double next_random(check *c) {
 static int64_t size_of(const check *c, int index) { return shape_size(&parameter_at(c->model, index)->shape); }
 
 /* The fewest classes that any reader of some labels has. */
-static int64_t classes_for(const wick_graph *graph, int labels) {
+static int64_t classes_for(const wick_graph *graph, int labels, int64_t length) {
     int64_t classes = INT32_MAX;
     FOR_EACH (n, graph->nodes)
-        if (n->input_count > 1 && n->inputs[1] == labels)
-            classes = smaller(classes, shape_last(&node_at(graph, n->inputs[0])->shape));
-    return classes == WICK_VARIABLE ? RANDOM_LENGTH : classes;
+        if (node_labels(graph, n) == labels) classes = smaller(classes, node_label_limit(graph, n));
+    return classes == WICK_VARIABLE ? length : classes;
 }
 
 static wick_status draw_batch(check *c, int64_t batch) {
@@ -48,7 +47,8 @@ static wick_status draw_batch(check *c, int64_t batch) {
         wick_shape sample = input_shape(c->model, &r, position), shape = shape_with_batch(&sample, batch);
         double *numbers = calloc((size_t)shape_size(&shape), sizeof *numbers);
         if (!numbers) return NO_MEMORY();
-        double classes = node_at(graph, index)->type->role == ROLE_LABELS ? (double)classes_for(graph, index) : 0;
+        double classes =
+            node_at(graph, index)->type->role == ROLE_LABELS ? (double)classes_for(graph, index, r.lengths[0]) : 0;
         for (int64_t i = 0; i < shape_size(&shape); i++)
             numbers[i] = classes > 0 ? floor(next_random(c) * classes) : 4 * next_random(c) - 2;
         TRY(data_append(c->batch, (wick_buffer){.data = numbers, .shape = shape, .type = WICK_FLOAT64}));

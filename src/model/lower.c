@@ -3,6 +3,8 @@
 #include "layers/layers.h"
 
 #include <inttypes.h>
+
+#include <inttypes.h>
 #include <stdlib.h>
 
 wick_shape input_shape(const wick_model *model, const request *r, int position) {
@@ -41,6 +43,9 @@ static wick_status infer_shapes(const wick_model *model, const request *r, const
         if (!(r->inputs >> position & 1)) return REFUSE("the input '%s' is missing", n->name);
         shapes[index] = input_shape(model, r, position);
         TRY(shape_check(&shapes[index]));
+        if (node_context(n) && shapes[index].dims[0] > node_context(n))
+            return REFUSE("a sequence of %" PRId64 " tokens in '%s' is longer than the context of %" PRId64,
+                          shapes[index].dims[0], n->name, node_context(n));
     }
     return WICK_OK;
 }
@@ -57,7 +62,7 @@ static void mark_losses(lowering *l) {
     }
     for (int i = 0; i < graph->losses.count; i++)
         takes[i] = r->kind == RUN_STEP || r->kind == RUN_EVALUATE ||
-                   (r->kind != RUN_PREDICT && !lacks_input[graph->losses.items[i]]);
+                   (r->kind != RUN_PREDICT && r->kind != RUN_GENERATE && !lacks_input[graph->losses.items[i]]);
     for (int index = 0; index < graph->nodes.count; index++) l->needed[index] = false;
     for (int i = 0; i < graph->losses.count; i++) l->needed[graph->losses.items[i]] = takes[i];
 }
@@ -73,7 +78,21 @@ value_id lowered_node(lowering *l, int index) {
                l->program, (op){OP_LOAD, .out = {loaded}, .index = input_position(l->model->graph, index)});
 }
 
-static void lower_node(lowering *l, int index) {
+/* One token at a time gives the same as a whole sequence only if no op but causal attention looks at other positions.
+ */
+static wick_status check_token_by_token(const lowering *l, int index, int first_op) {
+    const program *p = l->program;
+    bool is_alone = l->shapes[index].rank > 1 && l->shapes[index].dims[0] == 1;
+    for (const op *o = p->ops.items + first_op; o < p->ops.items + p->ops.count; o++)
+        is_alone &=
+            op_is_row_wise(o) || (o->kind == OP_ATTENTION && value_of(p, o->in[ATTENTION_KEYS])->space == SPACE_CACHE);
+    if (is_alone) return WICK_OK;
+    return REFUSE("layer '%s' mixes positions, which in generation only causal attention may do",
+                  node_at(l->model->graph, index)->name);
+}
+
+static wick_status lower_node(lowering *l, int index) {
+    int first_op = l->program->ops.count;
     const node *n = node_at(l->model->graph, index);
     wick_shape shapes[MAX_NODE_INPUTS];
     value_id inputs[MAX_NODE_INPUTS], parameters[MAX_LAYER_PARAMETERS] = {0};
@@ -91,7 +110,9 @@ static void lower_node(lowering *l, int index) {
                       inputs,
                       parameters,
                       l->shapes[index],
-                      index});
+                      index,
+                      l->request->cached ? &l->cache : NULL});
+    return l->request->cached ? check_token_by_token(l, index, first_op) : WICK_OK;
 }
 
 /* Any node can be a loss: an op then takes the mean of its rows. */
@@ -99,15 +120,16 @@ static void add_loss_term(lowering *l, int index) {
     program *p = l->program;
     value_id rows = lowered_node(l, index);
     const op *source = program_producer(p, rows);
-    value_id hits = source && op_is_loss(source) ? source->out[2] : 0;
-    if (!source || !op_is_loss(source)) {
+    bool is_loss = source && op_is_loss(source);
+    value_id hits = is_loss ? source->out[2] : 0, counted = is_loss ? source->in[3] : 0;
+    if (!is_loss) {
         op mean = {
             OP_POINT_LOSS, {rows}, {0, program_exact_value(p, value_of(p, rows)->rows, 1)}, .variant = LOSS_IDENTITY};
         program_emit(p, mean);
         rows = mean.out[1];
     }
     double weight = node_at(l->model->graph, index)->loss_weight / (double)value_of(p, rows)->rows;
-    l->losses[l->loss_count++] = (loss_term){rows, hits, weight};
+    l->losses[l->loss_count++] = (loss_term){rows, hits, counted, weight};
 }
 
 wick_status lower_forward(lowering *l, const wick_model *model, const request *r, program *p) {
@@ -122,6 +144,7 @@ wick_status lower_forward(lowering *l, const wick_model *model, const request *r
                     .needed = calloc(count, sizeof *l->needed)};
     if (!l->shapes || !l->nodes || !l->parameters || !l->needed) return NO_MEMORY();
     if (r->kind == RUN_UPDATE) return WICK_OK;
+    l->cache = (token_cache){graph_context(graph), 0, model->device->target.narrow};
     mark_losses(l);
     bool is_loss[MAX_LOSSES];
     for (int i = 0; i < graph->losses.count; i++) is_loss[i] = l->needed[graph->losses.items[i]];
@@ -129,7 +152,7 @@ wick_status lower_forward(lowering *l, const wick_model *model, const request *r
     graph_mark_ancestors(graph, l->needed);
     TRY(infer_shapes(model, r, l->needed, l->shapes));
     for (int index = 0; index < graph->nodes.count; index++)
-        if (l->needed[index] && node_at(graph, index)->input_count) lower_node(l, index);
+        if (l->needed[index] && node_at(graph, index)->input_count) TRY(lower_node(l, index));
     for (int i = 0; i < graph->losses.count; i++)
         if (is_loss[i]) add_loss_term(l, graph->losses.items[i]);
     for (int i = 0; i < r->output_count; i++) lowered_node(l, r->outputs[i]);

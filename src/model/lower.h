@@ -4,9 +4,10 @@
 #include "model/model.h"
 
 typedef struct {
-    value_id rows; /* written by a loss op */
-    value_id hits; /* 0 without labels */
-    double weight; /* of each row */
+    value_id rows;    /* written by a loss op */
+    value_id hits;    /* 0 without labels */
+    value_id counted; /* how many rows count; 0: all */
+    double weight;    /* of each row */
 } loss_term;
 
 typedef struct {
@@ -19,6 +20,7 @@ typedef struct {
     bool *needed;         /* for each node */
     loss_term losses[MAX_LOSSES];
     int loss_count;
+    token_cache cache;
 } lowering;
 
 /* Call lowering_end afterwards, also on failure. */

@@ -2,6 +2,7 @@
 #include "model/model.h"
 
 #include "core/options.h"
+#include "layers/layers.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -39,12 +40,16 @@ static wick_status check_limits(const wick_graph *graph) {
     return WICK_OK;
 }
 
+static int32_t typical_length(const wick_model *model) {
+    return graph_context(model->graph) ? (int32_t)graph_context(model->graph) : TYPICAL_LENGTH;
+}
+
 static int64_t choose_inference_batch(const wick_model *model) {
-    int64_t values = 1;
+    int64_t values = 1, length = typical_length(model);
     FOR_EACH (n, model->graph->nodes) {
         wick_shape shape = n->shape;
         for (int i = 0; i < shape.rank; i++)
-            if (shape.dims[i] == WICK_VARIABLE) shape.dims[i] = TYPICAL_LENGTH;
+            if (shape.dims[i] == WICK_VARIABLE) shape.dims[i] = length;
         values += round_up(smaller(shape_size(&shape), INFERENCE_VALUES), ROW_ALIGNMENT);
     }
     return model->options.max_batch ? model->options.max_batch : larger(1, INFERENCE_VALUES / values);
@@ -106,6 +111,7 @@ request usual_request(const wick_model *model, int64_t batch, int32_t length) {
     r.inputs = (uint32_t)(((uint64_t)1 << graph->inputs.count) - 1);
     for (int i = 0; r.kind == RUN_PREDICT && i < graph->outputs.count; i++)
         r.outputs[r.output_count++] = graph->outputs.items[i];
+    if (graph_context(graph)) length = (int32_t)smaller(length, graph_context(graph));
     for (int i = 0; i < MAX_VARIABLE_DIMENSIONS; i++) r.lengths[i] = length;
     return r;
 }
@@ -113,7 +119,7 @@ request usual_request(const wick_model *model, int64_t batch, int32_t length) {
 wick_status model_reserve(wick_model *model) {
     if (!model->options.max_batch) return WICK_OK;
     const wick_graph *graph = model->graph;
-    request r = usual_request(model, model->options.max_batch, TYPICAL_LENGTH);
+    request r = usual_request(model, model->options.max_batch, typical_length(model));
     const run_kind kinds[] = {(run_kind)r.kind, RUN_PREDICT, RUN_FORWARD, RUN_BACKWARD};
     for (int i = 0; i < COUNT_OF(kinds); i++) {
         compiled *c;
@@ -149,7 +155,7 @@ wick_status wick_model_new_sized(wick_model **model, const wick_graph *graph, co
 
 void wick_model_free(wick_model *model) {
     if (!model) return;
-    const struct attachment parts[] = {model->saving, model->streaming, model->generation};
+    const struct attachment parts[] = {model->saving, model->streaming};
     for (int i = 0; i < COUNT_OF(parts); i++)
         if (parts[i].close) parts[i].close(parts[i].state);
     if (model->device) {
@@ -217,7 +223,7 @@ wick_status wick_describe_plan(wick_model *model, int64_t batch, const char **te
     REQUIRE(model);
     REQUIRE(text);
     if (batch < 0 || batch > INT32_MAX) return REFUSE("the batch must be from 0 to %d", INT32_MAX);
-    request r = usual_request(model, batch ? batch : default_batch(model), TYPICAL_LENGTH);
+    request r = usual_request(model, batch ? batch : default_batch(model), typical_length(model));
     compiled *c;
     TRY(model_plan(model, &r, &c));
     text_builder built = {0};

@@ -8,20 +8,23 @@
 
 enum { MAX_VARIABLE_DIMENSIONS = 16, PLAN_CACHE_SIZE = 64, DEFAULT_BATCH = 32 };
 
-typedef enum { RUN_STEP, RUN_EVALUATE, RUN_PREDICT, RUN_FORWARD, RUN_BACKWARD, RUN_UPDATE } run_kind;
+typedef enum { RUN_STEP, RUN_EVALUATE, RUN_PREDICT, RUN_FORWARD, RUN_BACKWARD, RUN_UPDATE, RUN_GENERATE } run_kind;
 
 /* All that a plan depends on, besides the model and which parameters have a gradient. Compared as bytes. */
 typedef struct {
     int64_t batch;
     int32_t kind; /* a run_kind */
     int32_t training;
-    int32_t form;                             /* a wick_prediction */
-    uint32_t inputs;                          /* a bit for each of the graph's inputs that is given */
-    uint32_t seeded_outputs;                  /* backward: a bit for each output whose gradient is given */
-    uint32_t input_gradients;                 /* backward: a bit for each input whose gradient is wanted */
-    int32_t parameter_gradients;              /* backward */
-    uint32_t optimizers;                      /* update: a bit for each */
-    int32_t output_count, padding;            /* leaves no gap for stray bytes */
+    int32_t form;                /* a wick_prediction */
+    uint32_t inputs;             /* a bit for each of the graph's inputs that is given */
+    uint32_t seeded_outputs;     /* backward: a bit for each output whose gradient is given */
+    uint32_t input_gradients;    /* backward: a bit for each input whose gradient is wanted */
+    int32_t parameter_gradients; /* backward */
+    uint32_t optimizers;         /* update: a bit for each */
+    int32_t output_count;
+    int32_t cached; /* generate: the input is one token, after those in the cache */
+    int32_t top_k;  /* generate: 0 draws nothing. The outputs are the token and, if there are two, its scores */
+    float inverse_temperature;                /* the struct has no gap for stray bytes */
     int32_t outputs[MAX_OUTPUTS];             /* nodes */
     int32_t lengths[MAX_VARIABLE_DIMENSIONS]; /* the inputs' variable dimensions, in order */
 } request;
@@ -30,7 +33,7 @@ typedef struct {
 typedef struct {
     request request;
     plan plan;
-    int64_t tape_bytes;
+    int64_t tape_bytes, cache_bytes;
     wick_shape output_shapes[MAX_OUTPUTS];
     uint64_t last_used;
     bool *had_gradient;       /* for each parameter, when it was compiled */
@@ -77,7 +80,7 @@ struct wick_model {
     struct attachment {
         void *state;
         void (*close)(void *state);
-    } saving, streaming, generation;
+    } saving, streaming;
 };
 
 /* A call's buffers, in the order of a plan's bindings. */
@@ -85,6 +88,7 @@ typedef struct {
     request request;
     binding bindings[MAX_BINDINGS];
     sample_order order;
+    const run_clock *clock; /* NULL: the model's own */
 } call;
 
 static inline int parameter_count(const wick_model *model) { return model->graph->parameters.count; }

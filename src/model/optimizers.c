@@ -39,6 +39,7 @@ wick_status optimizer_install(wick_model *model, int index, const wick_optimizer
     uint64_t missed = model->clock.step - (uint64_t)updates;
     TRY(write_state(model, &model_state(model)->optimizers[index], &controls, sizeof controls));
     if (updates >= 0) TRY(write_state(model, &model_state(model)->missed[index], &missed, sizeof missed));
+    if ((settings->clip_norm > 0) != (model->optimizers[index].settings.clip_norm > 0)) model_drop_plans(model);
     model->optimizers[index].settings = *settings;
     return WICK_OK;
 }

@@ -65,11 +65,14 @@ static wick_status run_plan(wick_model *model, const plan *pl, run_context *cont
 
 wick_status model_run(wick_model *model, const compiled *c, call *arguments, int64_t steps) {
     const request *r = &c->request;
+    TRY(space_reserve(model, SPACE_CACHE, c->cache_bytes));
     TRY(spaces_reserve_for(model, &c->plan, c->tape_bytes));
     run_context context = {.bindings = arguments->bindings,
                            .binding_count = model->graph->inputs.count + r->output_count,
                            .order = arguments->order,
                            .clock = model->clock};
+    if (arguments->clock) context.clock = *arguments->clock;
+    context.clock.run = model->clock.run;
     if (r->kind == RUN_BACKWARD) context.clock.draws = model->forward.draws;
     TRY(run_plan(model, &c->plan, &context, steps));
     if (moves_gradients(r)) memcpy(model->has_gradient, c->will_have_gradient, (size_t)parameter_count(model));
@@ -104,17 +107,22 @@ static wick_status report_fault(const wick_model *model, const fault_record *fau
     if (status == WICK_NOT_FINITE) {
         error_set("the loss or a gradient is Inf or NaN%s", outcome);
     } else {
-        const node *loss = node_at(model->graph, (int)(fault->label >> 32));
-        const char *labels = node_at(model->graph, loss->inputs[1])->name;
-        int64_t classes = shape_last(&node_at(model->graph, loss->inputs[0])->shape);
+        const node *reader = node_at(model->graph, (int)(fault->label >> 32));
+        const char *labels = node_at(model->graph, node_labels(model->graph, reader))->name;
+        int64_t limit = node_label_limit(model->graph, reader);
         int32_t label = (int32_t)(uint32_t)fault->label;
         if (label == INT32_MIN)
             error_set("a label in '%s' is no whole number of 32 bits%s", labels, outcome);
-        else if (classes == WICK_VARIABLE)
-            error_set("label %d in '%s' is outside the classes of '%s'%s", label, labels, loss->name, outcome);
+        else if (reader->type->takes_lengths)
+            error_set("the length %d in '%s' is outside 0 to the sequence's own%s", label, labels, outcome);
+        else if (reader->type->role != ROLE_LOSS)
+            error_set("token %d in '%s' is outside the vocabulary of %" PRId64 ", 0 to %" PRId64 "%s", label, labels,
+                      limit, limit - 1, outcome);
+        else if (limit == WICK_VARIABLE)
+            error_set("label %d in '%s' is outside the classes of '%s'%s", label, labels, reader->name, outcome);
         else
-            error_set("label %d in '%s' is outside the %" PRId64 " classes, 0 to %" PRId64 "%s", label, labels, classes,
-                      classes - 1, outcome);
+            error_set("label %d in '%s' is outside the %" PRId64 " classes, 0 to %" PRId64 "%s", label, labels, limit,
+                      limit - 1, outcome);
     }
     return fault->step ? FAIL_WITHIN(status, "step %" PRIu64, fault->step) : status;
 }
@@ -139,7 +147,9 @@ wick_status model_settle(wick_model *model, bool has_waited) {
 wick_status model_read_tally(wick_model *model, tally_slot slot, wick_metrics *metrics) {
     tally sums;
     TRY(model->device->calls->download(model->device, &sums, (char *)&model_state(model)->tallies[slot], sizeof sums));
-    *metrics = (wick_metrics){sums.samples > 0 ? sums.loss / sums.samples : NAN,
+    *metrics = (wick_metrics){sums.weight > 0    ? sums.loss / sums.weight
+                              : sums.samples > 0 ? 0
+                                                 : NAN,
                               sums.labels > 0 ? sums.hits / sums.labels : NAN, (int64_t)sums.samples};
     return WICK_OK;
 }

@@ -10,6 +10,7 @@ typedef struct {
     const program *program;
     int first_op, op_count;
     bool has_product, has_room;
+    int stream_stages;
     int count;
     slot slots[MAX_SLOTS];
     int first_use[MAX_SLOTS], last_use[MAX_SLOTS]; /* ops */
@@ -42,8 +43,9 @@ static void use_slot(layout *c, value_id x, int op_index, int input) {
     c->slots[i].whole |= c->slots[i].is_weight || v->rows != op_rows(c->program, o);
 }
 
-static void find_slots(layout *c, const program *p, int first_op, int op_count) {
-    int buffers = 0, moves = 0;
+static void find_slots(layout *c, const program *p, int first_op, int op_count, int stream_stages) {
+    int buffers = 0, moves = 0, products = 0;
+    c->stream_stages = stream_stages;
     c->program = p;
     c->first_op = first_op;
     c->op_count = op_count;
@@ -54,9 +56,16 @@ static void find_slots(layout *c, const program *p, int first_op, int op_count) 
         const op *o = &p->ops.items[index];
         c->has_product |= o->kind == OP_PRODUCT;
         buffers += o->kind == OP_LOAD || o->kind == OP_STORE;
-        for (int i = 0; i < ROW_OP_INPUTS; i++) use_slot(c, o->in[i], index, i);
-        for (int i = 0; i < ROW_OP_OUTPUTS; i++) use_slot(c, o->out[i], index, -1);
+        products += o->kind == OP_PRODUCT;
+        for (int i = 0; i < ROW_OP_INPUTS + ROW_OP_OUTPUTS; i++) {
+            bool is_input = i < ROW_OP_INPUTS;
+            if (op_reaches_across(o, i))
+                moves++;
+            else if (!stream_stages || o->kind != OP_PRODUCT || i != 1)
+                use_slot(c, is_input ? o->in[i] : o->out[i - ROW_OP_INPUTS], index, is_input ? i : -1);
+        }
     }
+    c->has_room &= !stream_stages || (products && products <= MAX_STREAMED_WEIGHTS);
     for (int i = 0; i < c->count; i++) moves += c->slots[i].fetched || c->last_use[i] == INT32_MAX;
     c->has_room &= moves <= MAX_CHAIN_MOVES && buffers <= MAX_CHAIN_BUFFERS;
 }
@@ -85,16 +94,31 @@ static int64_t place_slots(layout *c, int tile_rows) {
 }
 
 static bool fits_in(layout *c, int tile_rows, int64_t shared_bytes) {
-    return c->has_room && place_slots(c, tile_rows) + CHAIN_FIXED_BYTES <= shared_bytes;
+    return c->has_room &&
+           place_slots(c, tile_rows) + (int64_t)c->stream_stages * STREAM_STAGE_BYTES + CHAIN_FIXED_BYTES <=
+               shared_bytes;
 }
 
 static int fewest_rows(const layout *c) { return c->has_product ? PRODUCT_ROWS : 1; }
 
+/* Every block reads all weights, which pays if each multiprocessor has a block or two, or if there is only one. */
+bool chain_may_stream(int64_t rows, const target *t) {
+    if (t->narrow == WICK_FLOAT64) return false;
+    return rows <= PRODUCT_ROWS ||
+           (rows >= 4 * (int64_t)t->processors && rows <= (int64_t)t->processors * 2 * PRODUCT_ROWS);
+}
+
+static bool find_layout(layout *c, const program *p, int first_op, int op_count, const target *t) {
+    find_slots(c, p, first_op, op_count, 0);
+    if (fits_in(c, fewest_rows(c), t->shared_bytes)) return true;
+    if (!c->has_product || !chain_may_stream(op_rows(p, &p->ops.items[first_op]), t)) return false;
+    find_slots(c, p, first_op, op_count, t->shared_bytes > 6 * (int64_t)STREAM_STAGE_BYTES ? 3 : 2);
+    return fits_in(c, PRODUCT_ROWS, t->shared_bytes);
+}
+
 bool chain_fits(const program *p, int first_op, int op_count, const target *t) {
-    if (!target_is_gpu(t)) return true;
     layout c;
-    find_slots(&c, p, first_op, op_count);
-    return fits_in(&c, fewest_rows(&c), t->shared_bytes);
+    return !target_is_gpu(t) || find_layout(&c, p, first_op, op_count, t);
 }
 
 /* Small tiles spread a small batch over the GPU. Large ones share fetched weights and give every thread work. */
@@ -115,7 +139,7 @@ static int choose_tile_rows(layout *c, int64_t rows, const target *t) {
 }
 
 static bool is_early_op(const layout *c, const op *o) {
-    if (o->kind != OP_LOAD && o->kind != OP_MAP && o->kind != OP_DROPOUT) return false;
+    if (o->kind != OP_LOAD && o->kind != OP_MAP && o->kind != OP_DROPOUT && o->kind != OP_POSITIONS) return false;
     for (int i = 0; i < OP_INPUTS; i++) {
         int at = find_slot(c, o->in[i]);
         if (o->in[i] && (at < 0 || !c->slots[at].early || c->slots[at].fetched)) return false;
@@ -143,14 +167,16 @@ static uint32_t hoist_early_ops(layout *c, int tile_rows, const target *t) {
 
 wick_status chain_lay_out(plan *pl, launch *l, const target *t) {
     layout c;
-    find_slots(&c, &pl->program, l->first_op, l->op_count);
     int64_t rows = op_rows(&pl->program, launch_op(pl, l));
     l->tile_rows = 1;
-    if (!fits_in(&c, fewest_rows(&c), t->shared_bytes)) return WICK_OK;
-    l->tile_rows = choose_tile_rows(&c, rows, t);
-    if (divide_up(rows, l->tile_rows) <= (c.has_product ? 2 : 4) * (int64_t)t->processors)
+    if (!find_layout(&c, &pl->program, l->first_op, l->op_count, t)) return WICK_OK;
+    l->tile_rows = c.stream_stages ? PRODUCT_ROWS : choose_tile_rows(&c, rows, t);
+    if (!pl->program.loads_own_stores &&
+        divide_up(rows, l->tile_rows) <= (c.has_product ? 2 : 4) * (int64_t)t->processors)
         l->early_ops = hoist_early_ops(&c, l->tile_rows, t);
-    l->shared_bytes = (int)place_slots(&c, l->tile_rows);
+    l->stream_stages = c.stream_stages;
+    l->stream_offset = (int)place_slots(&c, l->tile_rows);
+    l->shared_bytes = l->stream_offset + c.stream_stages * STREAM_STAGE_BYTES;
     l->first_slot = pl->slots.count;
     l->slot_count = c.count;
     for (int i = 0; i < c.count; i++) {

@@ -51,7 +51,10 @@ void plan_describe(const plan *pl, text_builder *text) {
                                         [LAUNCH_CONV] = "conv",
                                         [LAUNCH_IMAGE] = "image",
                                         [LAUNCH_COEFFICIENTS] = "coefficients",
-                                        [LAUNCH_CONV_GRADIENTS] = "conv gradients"};
+                                        [LAUNCH_CONV_GRADIENTS] = "conv gradients",
+                                        [LAUNCH_ATTENTION] = "attention",
+                                        [LAUNCH_ROW_SUMS] = "row sums",
+                                        [LAUNCH_SQUARES] = "squares"};
     text_append(text, "%d launches:\n", pl->launches.count);
     FOR_EACH (l, pl->launches) {
         text_append(text, "%4d %s", (int)(l - pl->launches.items) + 1, kinds[l->kind]);
@@ -59,6 +62,7 @@ void plan_describe(const plan *pl, text_builder *text) {
             text_append(text, ", %" PRId64 " blocks of %d rows, %d bytes of shared memory",
                         divide_up(op_rows(&pl->program, launch_op(pl, l)), l->tile_rows), l->tile_rows,
                         l->shared_bytes);
+        if (l->stream_stages) text_append(text, ", weights streamed");
         text_append(text, "\n");
         FOR_OPS (o, pl, l) describe_op(&pl->program, o, text);
     }

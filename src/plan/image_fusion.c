@@ -27,7 +27,8 @@ static void absorb_addition(program *p, op *add, op_kind kind, int addend) {
     int later = value_of(p, add->in[1])->producer > value_of(p, add->in[0])->producer;
     for (int i = 0; i < 2; i++) {
         op *source = sole_source(p, add->in[later ^ i], add, kind);
-        if (!source || source->in[addend] || source->variant != FN_COPY || source->window.pool[0]) continue;
+        if (!source || source->in[addend] || source->window.pool[0]) continue;
+        if (kind != OP_ROW_NORM_SLOPE && source->variant != FN_COPY) continue;
         op fused = *source;
         fused.in[addend] = add->in[!(later ^ i)];
         replace_both(p, source, add, fused);
@@ -53,6 +54,7 @@ void fuse_norms(program *p) {
     hoist_given_coefficients(p);
     FOR_EACH (o, p->ops) {
         absorb_addition(p, o, OP_NORMALIZE, 2);
+        absorb_addition(p, o, OP_ROW_NORM_SLOPE, SLOPE_ADDEND);
         op *norm = o->kind == OP_MAP && !o->in[1] ? sole_source(p, o->in[0], o, OP_NORMALIZE) : NULL;
         if (!norm || norm->variant != FN_COPY) continue;
         op fused = *norm;

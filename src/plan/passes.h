@@ -20,15 +20,17 @@ void choose_types(program *p, const target *t);
 /* reductions.c */
 /* Into how many parts a product with few results and a long sum is cut. */
 int64_t inner_parts(const program *p, const op *o, const target *t);
-void split_reductions(program *p, const target *t);
 void defer_blends(program *p);
+void insert_column_sums(program *p, const target *t);
 void defer_reductions(program *p);
+void split_reductions(program *p, const target *t);
 void fuse_training_norms(program *p, const target *t); /* image_fusion.c */
 void split_image_sums(program *p, const target *t);
 /* schedule.c */
 bool uses_library(const program *p, const op *o, const target *t);
 wick_status schedule(plan *pl, const target *t);
 /* chain.c: whether a run of row ops fits one kernel; and its slots, once all launches are known. */
+bool chain_may_stream(int64_t rows, const target *t);
 bool chain_fits(const program *p, int first_op, int op_count, const target *t);
 wick_status chain_lay_out(plan *pl, launch *l, const target *t);
 /* arena.c */

@@ -39,8 +39,9 @@ wick_status plan_build(plan *result, program *source, const target *t) {
     if (t->fuse) fuse_epilogues(p, t);
 
     defer_blends(p);
-    split_reductions(p, t);
+    insert_column_sums(p, t);
     if (t->fuse) defer_reductions(p);
+    split_reductions(p, t);
     if (t->fuse && target_is_gpu(t)) fuse_training_norms(p, t);
     split_image_sums(p, t);
     if (p->failed) return NO_MEMORY();
@@ -65,7 +66,8 @@ bool plan_can_read_early(const plan *pl, const launch *l, value_id x) {
 /* A step's first launch has a long way to its data. It reads nothing early that the last two launches write, unless
  * the one before the last updates weights too. */
 bool plan_can_release_at_once(const plan *pl, const launch *l) {
-    return pl->launches.count > 1 && l == pl->launches.items + pl->launches.count - 1 &&
+    return pl->launches.count > 1 && !pl->program.loads_own_stores &&
+           l == pl->launches.items + pl->launches.count - 1 &&
            !(l[-1].written_spaces & ~l->written_spaces & ~(1u << SPACE_ARENA | 1u << SPACE_GRADIENTS));
 }
 

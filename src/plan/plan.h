@@ -18,6 +18,9 @@ typedef struct {
 
 static inline bool target_is_gpu(const target *t) { return t->shared_bytes > 0; }
 
+/* Tiles of HUGE_TILE need Hopper's products in 16 bits, and its shared memory in float32. */
+static inline bool target_has_huge_tiles(const target *t) { return t->has_warpgroups && t->narrow != WICK_FLOAT64; }
+
 /* A weight's transpose. A convolution's has a row for each tap and input channel, padding included. */
 static inline value transposed_form(value v) {
     value packed = v;
@@ -28,27 +31,42 @@ static inline value transposed_form(value v) {
 }
 
 typedef enum {
-    LAUNCH_CHAIN,         /* row ops: a tile of rows passes through all of them */
-    LAUNCH_PRODUCT,       /* one OP_PRODUCT, in tiles; on a GPU, maybe after the OP_LOAD and scaling of its input */
-    LAUNCH_LIBRARY,       /* one bare OP_PRODUCT or OP_OUTER, by the vendor's library */
-    LAUNCH_RESHAPE,       /* one OP_RESHAPE */
-    LAUNCH_GRADIENTS,     /* OP_OUTER and OP_COLUMN_SUMS; then, if it is fused, a LAUNCH_UPDATE's ops */
-    LAUNCH_COLLECT,       /* OP_COLLECT */
-    LAUNCH_UPDATE,        /* OP_UPDATE, OP_BLEND, OP_PACK, OP_TALLY and OP_FINISH */
-    LAUNCH_CONV,          /* one OP_CONV */
-    LAUNCH_IMAGE,         /* one OP_POOL, OP_SHIFT, OP_MOMENTS or OP_NORMALIZE */
-    LAUNCH_COEFFICIENTS,  /* OP_COEFFICIENTS */
-    LAUNCH_CONV_GRADIENTS /* OP_CONV_OUTER */
+    LAUNCH_CHAIN,          /* row ops: a tile of rows passes through all of them */
+    LAUNCH_PRODUCT,        /* one OP_PRODUCT, in tiles; on a GPU, maybe after the OP_LOAD and scaling of its input */
+    LAUNCH_LIBRARY,        /* one bare OP_PRODUCT or OP_OUTER, by the vendor's library */
+    LAUNCH_RESHAPE,        /* one OP_RESHAPE */
+    LAUNCH_GRADIENTS,      /* OP_OUTER and OP_COLUMN_SUMS; then, if it is fused, a LAUNCH_UPDATE's ops */
+    LAUNCH_COLLECT,        /* OP_COLLECT */
+    LAUNCH_UPDATE,         /* OP_UPDATE, OP_BLEND, OP_PACK, OP_TALLY and OP_FINISH */
+    LAUNCH_CONV,           /* one OP_CONV */
+    LAUNCH_IMAGE,          /* one OP_POOL, OP_SHIFT, OP_MOMENTS or OP_NORMALIZE */
+    LAUNCH_COEFFICIENTS,   /* OP_COEFFICIENTS */
+    LAUNCH_CONV_GRADIENTS, /* OP_CONV_OUTER */
+    LAUNCH_ATTENTION,      /* one OP_ATTENTION or OP_ATTENTION_SLOPE */
+    LAUNCH_ROW_SUMS,       /* one OP_ROW_SUMS */
+    LAUNCH_SQUARES         /* OP_SQUARES */
 } launch_kind;
 
 /* Limits that kernels' arguments are sized for. */
 enum { MAX_CHAIN_OPS = 28, MAX_CHAIN_MOVES = 48, MAX_CHAIN_BUFFERS = 8, MAX_CHAIN_ROWS = 256 };
 /* The widest input that a LAUNCH_PRODUCT can load by itself. */
 enum { MAX_LOADED_INNER = 1024 };
-enum { MAX_GRADIENT_JOBS = 22, MAX_TENSOR_JOBS = 60, MAX_CONV_JOBS = 16, MAX_NORM_JOBS = 32 };
+enum { MAX_GRADIENT_JOBS = 22, MAX_TENSOR_JOBS = 128, MAX_CONV_JOBS = 16, MAX_NORM_JOBS = 32 };
 /* What a chain kernel needs of shared memory besides its slots. */
 enum { CHAIN_FIXED_BYTES = 2 << 10 };
 
+/* Weights that a chain has no room for pass through its shared memory in stages, each for this many of the result's
+ * columns and bytes of the inner size. */
+enum {
+    STREAM_COLS = 128,
+    STREAM_INNER_BYTES = 256,
+    STREAM_STAGE_BYTES = STREAM_COLS * (STREAM_INNER_BYTES + 16),
+    MAX_STREAMED_WEIGHTS = 12
+};
+/* The rows that go through a chain together on a CPU. */
+enum { CPU_TILE_ROWS = 32 };
+/* The side of the largest tile of a product. */
+enum { HUGE_TILE = 128 };
 enum { ARENA_ALIGNMENT = 256, GUARD_BYTES = 256 };
 
 /* A value's tile in a block's shared memory. Columns, and a weight's rows, are padded with zeros to a multiple of 16.
@@ -69,7 +87,8 @@ typedef struct {
     /* Chains on a GPU. One without slots is a single op whose rows are too long for shared memory. */
     int tile_rows, shared_bytes;
     int first_slot, slot_count;
-    uint32_t early_ops; /* a bit for each op that runs before the previous launch has ended */
+    int stream_stages, stream_offset; /* 0 stages: the weights have slots */
+    uint32_t early_ops;               /* a bit for each op that runs before the previous launch has ended */
 } launch;
 
 typedef struct {
@@ -94,6 +113,8 @@ static inline const op *launch_op(const plan *pl, const launch *l) { return &pl-
 bool plan_can_read_early(const plan *pl, const launch *l, value_id x);
 /* Whether the launch after this one, in the next step, may start before this one's predecessor has ended. */
 bool plan_can_release_at_once(const plan *pl, const launch *l);
+/* Whether the weight gradients among some ops are large enough for tiles of HUGE_TILE. */
+bool gradients_are_huge(const program *p, const op *first, int count, const target *t);
 /* The value's slot in a chain, or NULL. */
 const slot *plan_slot(const plan *pl, const launch *l, value_id x);
 

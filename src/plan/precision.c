@@ -16,10 +16,13 @@ static bool needs_precise_inputs(const op *o, const type_need *needs) {
     case OP_STORE:
     case OP_SOFTMAX:
     case OP_ARGMAX:
+    case OP_SAMPLE:
     case OP_CROSS_ENTROPY:
     case OP_POINT_LOSS: return true;
     case OP_MAP:
     case OP_DROPOUT:
+    case OP_GATHER:
+    case OP_MASK:
     case OP_COLUMNS:
     case OP_POOL:
     case OP_SHIFT:
@@ -37,8 +40,9 @@ static void narrow_values(program *p, wick_type narrow, type_need *needs) {
     for (int index = p->ops.count - 1; index >= 0; index--) {
         const op *o = &p->ops.items[index];
         for (int i = 0; i < OP_INPUTS; i++)
-            needs[o->in[i]].precise |= needs_precise_inputs(o, needs) ||
-                                       ((o->kind == OP_MAP || o->kind == OP_NORMALIZE) && needs[o->in[i]].raw);
+            needs[o->in[i]].precise |=
+                needs_precise_inputs(o, needs) ||
+                ((o->kind == OP_MAP || o->kind == OP_NORMALIZE || o->kind == OP_ROW_NORM) && needs[o->in[i]].raw);
         for (int i = 0; i < OP_OUTPUTS; i++)
             if (!value_of(p, o->out[i])->type_is_fixed && !needs[o->out[i]].precise)
                 value_of(p, o->out[i])->type = narrow;

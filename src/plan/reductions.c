@@ -11,12 +11,35 @@ enum { TALLY_ROWS_LIMIT = 4096 };
 
 static bool is_reduction(const op *o) { return o->kind >= OP_CONV_OUTER && o->kind <= OP_COLUMN_SUMS; }
 
-/* Parts depend on shapes and on the device, never on the number of threads, so neither do the bits. */
-static int64_t parts_for(const program *p, const op *o, const target *t) {
+static int64_t count_tiles(const program *p, const op *o, int64_t side) {
     const value *result = value_of(p, o->out[0]);
-    int64_t rows = value_of(p, o->in[0])->rows, tiles = divide_up(result->rows, 64) * divide_up(result->cols, 64);
-    if (rows <= 1024 || uses_library(p, o, t)) return 1;
-    return larger(1, smaller(rows / 256, (target_is_gpu(t) ? t->processors : 16) / tiles));
+    return divide_up(result->rows, side) * divide_up(result->cols, side);
+}
+
+/* They must waste little on padding, and have work enough for the GPU. */
+bool gradients_are_huge(const program *p, const op *first, int count, const target *t) {
+    int64_t padded = 0, halves = 0;
+    for (const op *o = first; o < first + count; o++) {
+        if (o->kind != OP_OUTER) continue;
+        int64_t rows = value_of(p, o->in[0])->rows;
+        if (rows < 512) return false;
+        padded += rows * count_tiles(p, o, HUGE_TILE) * 4;
+        halves += rows * count_tiles(p, o, HUGE_TILE / 2);
+    }
+    return target_has_huge_tiles(t) && 2 * padded <= 3 * halves && halves >= 1024 * (int64_t)t->processors;
+}
+
+/* The rows in a part, such that the sums of one launch fill the device once. They depend on shapes and on the device,
+ * never on the number of threads, so neither do the bits. */
+static int64_t rows_in_part(const program *p, const op *first, int count, const target *t) {
+    bool huge = gradients_are_huge(p, first, count, t);
+    int64_t work = 0, side = huge ? HUGE_TILE : HUGE_TILE / 2;
+    for (const op *o = first; o < first + count; o++) {
+        int64_t bias_tiles = o->out[1] && !huge && target_is_gpu(t) ? divide_up(value_of(p, o->out[1])->cols, side) : 0;
+        work += value_of(p, o->in[0])->rows * (count_tiles(p, o, side) + bias_tiles);
+    }
+    int64_t blocks = !target_is_gpu(t) ? 64 : huge && t->narrow == WICK_FLOAT32 ? t->processors : 2 * t->processors;
+    return larger(256, work / blocks);
 }
 
 static bool readers_add_parts(const program *p, value_id x) {
@@ -48,16 +71,17 @@ static op emit_bare_product(program *p, const op *o, int64_t parts) {
     return (op){OP_MAP, {sums, o->in[2]}, {o->out[0]}, .variant = o->in[2] ? FN_ADD : FN_COPY};
 }
 
-static void insert_column_sums(program *p, const target *t) {
+void insert_column_sums(program *p, const target *t) {
     op_list old = rewrite_begin(p);
     bool has_summed_losses = false;
     FOR_EACH (o, old) {
         /* Before the updates, so that they join the weight gradients' launch. */
-        for (op *tally = o; o->kind >= OP_COLLECT && !has_summed_losses && tally < old.items + old.count; tally++)
+        bool ends_passes = o->kind >= OP_COLLECT;
+        for (op *tally = o; ends_passes && !has_summed_losses && tally < old.items + old.count; tally++)
             for (int i = 0; tally->kind == OP_TALLY && i < 2; i++)
                 if (value_of(p, tally->in[i])->rows > TALLY_ROWS_LIMIT)
                     tally->in[i] = program_column_sums(p, tally->in[i]);
-        has_summed_losses |= o->kind >= OP_COLLECT;
+        has_summed_losses |= ends_passes;
         if (o->kind == OP_OUTER && o->out[1] && uses_library(p, o, t)) {
             program_emit(p, (op){OP_COLUMN_SUMS, {o->in[0]}, .out = {o->out[1]}});
             o->out[1] = 0;
@@ -79,18 +103,30 @@ static void store_in_place(program *p, op *o, int output) {
     reader->kind = OP_NONE;
 }
 
-void split_reductions(program *p, const target *t) {
-    insert_column_sums(p, t);
-    FOR_EACH (o, p->ops) {
-        for (int i = 1; t->fuse && o->kind == OP_COEFFICIENTS && i <= 2; i++) store_in_place(p, o, i);
-        if ((o->kind != OP_OUTER && o->kind != OP_COLUMN_SUMS) || !readers_add_parts(p, o->out[0]) ||
-            !readers_add_parts(p, o->out[1]))
-            continue;
-        int64_t parts = parts_for(p, o, t);
+static bool is_own_gradient(const program *p, const op *o, const target *t) {
+    return (o->kind == OP_OUTER || o->kind == OP_COLUMN_SUMS) && !uses_library(p, o, t);
+}
+
+static void split_gradients(program *p, op *first, int count, const target *t) {
+    int64_t share = rows_in_part(p, first, count, t);
+    for (op *o = first; o < first + count; o++) {
+        int64_t rows = value_of(p, o->in[0])->rows;
+        if (!readers_add_parts(p, o->out[0]) || !readers_add_parts(p, o->out[1])) continue;
         for (int i = 0; i < 2 && o->out[i]; i++) {
-            value_of(p, o->out[i])->parts = parts;
-            if (t->fuse && !uses_library(p, o, t)) store_in_place(p, o, i);
+            value_of(p, o->out[i])->parts = rows <= 1024 ? 1 : larger(1, rows / share);
+            if (t->fuse) store_in_place(p, o, i);
         }
+    }
+}
+
+void split_reductions(program *p, const target *t) {
+    for (op *o = p->ops.items, *end = o + p->ops.count; o < end; o++) {
+        for (int i = 1; t->fuse && o->kind == OP_COEFFICIENTS && i <= 2; i++) store_in_place(p, o, i);
+        if (!is_own_gradient(p, o, t)) continue;
+        int count = 1;
+        while (t->fuse && count < MAX_GRADIENT_JOBS && o + count < end && is_own_gradient(p, o + count, t)) count++;
+        split_gradients(p, o, count, t);
+        o += count - 1;
     }
     program_index(p);
 }
@@ -126,7 +162,8 @@ void defer_reductions(program *p) {
     int64_t bytes = 0;
     FOR_EACH (o, old) {
         bool full = is_reduction(o) && (bytes > DEFERRED_BYTES_LIMIT || deferred.count == MAX_GRADIENT_JOBS);
-        if (full || reads_deferred(o, &deferred) || (o->kind > OP_COLUMN_SUMS && o->variant != COLLECT_UNCHECKED)) {
+        if (full || reads_deferred(o, &deferred) ||
+            (o->kind > OP_COLUMN_SUMS && (o->kind != OP_COLLECT || o->variant != COLLECT_UNCHECKED))) {
             emit_deferred(p, &deferred);
             bytes = 0;
         }

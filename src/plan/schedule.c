@@ -4,7 +4,7 @@
 #include <string.h>
 
 /* Each block of a chain reads all of a weight. Beyond this size, sharing out its columns is worth a launch. */
-enum { CHAIN_WEIGHT_LIMIT = 40 << 10 };
+enum { CHAIN_WEIGHT_LIMIT = 40 << 10, STREAMED_BYTES_LIMIT = 256 << 10 };
 /* Below this many multiplications, our own kernels with their epilogues and early launch beat the library. */
 #define LIBRARY_WORK_THRESHOLD ((int64_t)1 << 30)
 
@@ -12,6 +12,8 @@ bool uses_library(const program *p, const op *o, const target *t) {
     if (!t->has_library || (o->kind != OP_PRODUCT && o->kind != OP_OUTER)) return false;
     const value *a = value_of(p, o->in[0]), *result = value_of(p, o->out[0]);
     int64_t weights = a->cols * result->cols;
+    /* With a short side, the time goes into moving values, which an epilogue saves. */
+    if (target_has_huge_tiles(t) && smaller(a->cols, result->cols) < 1024) return false;
     return weights > CHAIN_WEIGHT_LIMIT && weights * a->rows >= LIBRARY_WORK_THRESHOLD && t->has_library();
 }
 
@@ -21,8 +23,10 @@ static launch_kind kind_for(const program *p, int index, const target *t) {
     switch (o->kind) {
     case OP_PRODUCT: {
         const value *weights = value_of(p, o->in[1]);
-        bool small = target_is_gpu(t) ? value_bytes(weights) <= 2 * (int64_t)CHAIN_WEIGHT_LIMIT
-                                      : weights->rows * weights->cols <= CHAIN_WEIGHT_LIMIT;
+        bool small = target_is_gpu(t)
+                         ? value_bytes(weights) <=
+                               (chain_may_stream(op_rows(p, o), t) ? STREAMED_BYTES_LIMIT : 2 * CHAIN_WEIGHT_LIMIT)
+                         : weights->rows * weights->cols <= CHAIN_WEIGHT_LIMIT;
         return t->fuse && small && value_of(p, o->out[0])->parts == 1 && chain_fits(p, index, 1, t) ? LAUNCH_CHAIN
                                                                                                     : LAUNCH_PRODUCT;
     }
@@ -37,6 +41,10 @@ static launch_kind kind_for(const program *p, int index, const target *t) {
     case OP_OUTER:
     case OP_COLUMN_SUMS: return LAUNCH_GRADIENTS;
     case OP_COLLECT: return LAUNCH_COLLECT;
+    case OP_SQUARES: return LAUNCH_SQUARES;
+    case OP_ROW_SUMS: return LAUNCH_ROW_SUMS;
+    case OP_ATTENTION:
+    case OP_ATTENTION_SLOPE: return LAUNCH_ATTENTION;
     default: return op_is_row_wise(o) ? LAUNCH_CHAIN : LAUNCH_UPDATE;
     }
 }
@@ -45,7 +53,9 @@ static launch_kind kind_for(const program *p, int index, const target *t) {
 static bool reads_across_blocks(const program *p, const launch *l, const op *o) {
     for (int i = 0; i < OP_INPUTS; i++) {
         if (value_of(p, value_root(p, o->in[i]))->producer < l->first_op) continue;
-        if (l->kind != LAUNCH_CHAIN || value_of(p, o->in[i])->base || (o->kind == OP_PRODUCT && i == 1)) return true;
+        if (l->kind != LAUNCH_CHAIN || value_of(p, o->in[i])->base || (o->kind == OP_PRODUCT && i == 1) ||
+            op_reaches_across(o, i))
+            return true;
     }
     return false;
 }
@@ -60,6 +70,7 @@ static bool can_join(const program *p, const launch *l, const op *o, const targe
     case LAUNCH_COEFFICIENTS: return l->op_count < MAX_NORM_JOBS;
     case LAUNCH_CONV_GRADIENTS: return l->op_count < MAX_CONV_JOBS;
     case LAUNCH_COLLECT:
+    case LAUNCH_SQUARES:
     case LAUNCH_UPDATE: return l->op_count < MAX_TENSOR_JOBS;
     default: return false;
     }
@@ -76,6 +87,7 @@ static bool can_be_watched(const program *p, value_id x, const target *t) {
 static bool can_fuse_update(const plan *pl, const launch *gradients, const launch *update, const target *t) {
     const program *p = &pl->program;
     if (gradients->kind != LAUNCH_GRADIENTS || update->kind != LAUNCH_UPDATE) return false;
+    if (gradients_are_huge(p, launch_op(pl, gradients), gradients->op_count, t)) return false;
     int unclaimed = 0;
     FOR_OPS (o, pl, gradients) {
         if (o->kind != OP_OUTER || !can_be_watched(p, o->in[0], t) || !can_be_watched(p, o->in[1], t)) return false;
@@ -108,8 +120,8 @@ static void fuse_update(plan *pl, const target *t) {
 static bool can_load_input(const plan *pl, const launch *loading, const launch *product, const target *t) {
     const program *p = &pl->program;
     const op *load = launch_op(pl, loading), *o = launch_op(pl, product);
-    if (product->kind != LAUNCH_PRODUCT || load->kind != OP_LOAD || o[-1].out[0] != o->in[0] || !o->transposed ||
-        o->in[3] == o->in[0])
+    if (product->kind != LAUNCH_PRODUCT || p->loads_own_stores || load->kind != OP_LOAD || o[-1].out[0] != o->in[0] ||
+        !o->transposed || o->in[3] == o->in[0])
         return false;
     const value *raw = value_of(p, load->out[0]), *out = value_of(p, o->out[0]);
     bool scales = loading->op_count == 2 && load[1].kind == OP_MAP && load[1].variant == FN_AFFINE &&
@@ -155,7 +167,14 @@ wick_status schedule(plan *pl, const target *t) {
     }
     fuse_first_load(pl, t);
     FOR_EACH (l, pl->launches) note_spaces(pl, l);
-    FOR_EACH (l, pl->launches)
-        if (l->kind == LAUNCH_CHAIN && target_is_gpu(t)) TRY(chain_lay_out(pl, l, t));
+    FOR_EACH (l, pl->launches) {
+        if (l->kind != LAUNCH_CHAIN) continue;
+        if (target_is_gpu(t)) TRY(chain_lay_out(pl, l, t));
+        FOR_OPS (o, pl, l)
+            for (int i = 1; o->kind == OP_ROW_NORM_SLOPE && i <= 2; i++)
+                if (o->out[i])
+                    value_of(p, o->out[i])->parts =
+                        divide_up(op_rows(p, o), target_is_gpu(t) ? l->tile_rows : CPU_TILE_ROWS);
+    }
     return WICK_OK;
 }

@@ -10,7 +10,7 @@
 extern "C" {
 #endif
 
-enum { EMULATED_ARGUMENT_BYTES = 4096, EMULATED_SHARED_BYTES = 227 << 10 };
+enum { EMULATED_ARGUMENT_BYTES = 8192, EMULATED_SHARED_BYTES = 227 << 10 };
 
 typedef struct {
     unsigned x, y, z;

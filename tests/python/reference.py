@@ -125,8 +125,56 @@ def concat(layer, *parts):
     return torch.cat(parts, axis + (axis >= 0))
 
 
-def cross_entropy(_, scores, labels):
-    return F.cross_entropy(scores.flatten(0, -2), labels.flatten(), reduction="none").reshape(*labels.shape, 1)
+def cross_entropy(layer, scores, labels):
+    return F.cross_entropy(scores.flatten(0, -2), labels.flatten(), ignore_index=layer.options.get("ignore", -100))
+
+
+def mean_pool(_, x, lengths=None):
+    if lengths is None:
+        return x.flatten(1, -2).mean(1)
+    return (x * (torch.arange(x.shape[1]) < lengths[:, None])[..., None]).sum(1) / lengths.clamp(min=1)[:, None]
+
+
+def rotate(x, base):
+    length, half = x.shape[-2], x.shape[-1] // 2
+    angles = torch.outer(torch.arange(length).double(), base ** (-torch.arange(half).double() / half))
+    turned = torch.complex(x[..., :half], x[..., half:]) * torch.polar(torch.ones_like(angles), angles)
+    return torch.cat([turned.real, turned.imag], -1)
+
+
+def attention_dropout(layer, shape):
+    """wick's mask, as docs/architecture.md gives it, for seed 0."""
+    heads, queries, keys = np.indices((shape[0] * shape[1], *shape[2:]))
+    square = (heads * -(-shape[2] // 16) + queries // 16) * -(-shape[3] // 16) + keys // 16
+    element, place = (
+        square * 32 + queries % 8 * 4 + keys % 8 // 2,
+        keys % 2 + queries % 16 // 8 * 2 + keys % 16 // 8 * 4,
+    )
+    words = philox([element, *(np.full_like(element, part) for part in (layer.index, layer.draws, 0))], [0, 0])
+    chances = np.take_along_axis(np.stack(words, -1).astype("<u4").view("<u2"), place[..., None], -1)
+    rate = layer.options["dropout"]
+    return torch.from_numpy(chances >= round(rate * 65536)).reshape(shape).double() / (1 - rate)
+
+
+def attention(layer, *inputs):
+    options, heads = layer.options, layer.options["heads"]
+    key_heads = options.get("key_heads") or heads
+    size = sum(x.shape[-1] for x in inputs if x.dim() == 3) // (heads + 2 * key_heads)
+    parts = [x.unflatten(2, (-1, size)).transpose(1, 2) for x in inputs if x.dim() == 3]
+    q, (k, v) = parts[0][:, :heads], parts[-1][:, -2 * key_heads :].chunk(2, 1)
+    if options.get("rotary"):
+        q, k = rotate(q, options["rotary"]), rotate(k, options["rotary"])
+    mask = torch.ones(len(q), 1, q.shape[2], k.shape[2], dtype=torch.bool)
+    mask = mask.tril() if options.get("causal") else mask
+    if inputs[-1].dim() == 1:
+        mask = mask & (torch.arange(k.shape[2]) < inputs[-1][:, None, None, None])
+    if options.get("dropout") and layer.draws is not None:
+        identity = torch.eye(k.shape[2]).double().expand(len(q), key_heads, -1, -1)
+        weights = F.scaled_dot_product_attention(q, k, identity, mask, enable_gqa=True)
+        mixed = weights * attention_dropout(layer, weights.shape) @ v.repeat_interleave(heads // key_heads, 1)
+    else:
+        mixed = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+    return mixed.transpose(1, 2).flatten(2)
 
 
 LAYERS = {
@@ -134,7 +182,14 @@ LAYERS = {
     **dict.fromkeys(["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"], conv),
     "maxpool": pool(F.max_pool2d),
     "avgpool": pool(F.avg_pool2d),
-    "global_avgpool": lambda _, x: x.flatten(1, -2).mean(1),
+    "global_avgpool": mean_pool,
+    "embedding": lambda layer, tokens: F.embedding(tokens, layer.weight),
+    "positions": lambda layer, x: x + layer.weight[: x.shape[1]],
+    "layernorm": lambda layer, x: F.layer_norm(
+        x, x.shape[-1:], layer.weight, layer.bias, layer.options.get("epsilon", 1e-5)
+    ),
+    "rmsnorm": lambda layer, x: F.rms_norm(x, x.shape[-1:], layer.weight, 1e-5),
+    "attention": attention,
     "upsample": on_images(lambda _, x, setting: F.interpolate(x, scale_factor=setting("scale", 2))),
     "batchnorm": batchnorm,
     "groupnorm": groupnorm,
@@ -161,9 +216,37 @@ LAYERS = {
 LOSSES = {"cross_entropy", "mse"}
 
 
+def swiglu_layers(name, flow):
+    return [
+        {"type": "dense", "name": f"{name}.gate"},
+        {"type": "swish", "name": f"{name} gate"},
+        {"type": "dense", "name": f"{name}.up", "from": flow},
+        {"type": "multiply", "from": [f"{name}.up", f"{name} gate"]},
+        {"type": "dense", "name": f"{name}.down"},
+    ]
+
+
+def transformer_layers(name, entry):
+    def part(kind, role, **options):
+        return {**options, "type": kind, "name": f"{name}.{role}"}
+
+    norm, feed = "rmsnorm" if entry.get("rms_norm") else "layernorm", entry.get("feed_forward", "gelu")
+    drop = [{"type": "dropout", "rate": entry["dropout"]}] if entry.get("dropout") else []
+    activation = {"type": "gelu", "approximate": "tanh"} if feed == "gelu_tanh" else {"type": feed}
+    first = [part("dense", "qkv"), part("attention", "attention", **entry), part("dense", "out")]
+    second = (
+        swiglu_layers(name, f"{name}.norm2")
+        if feed == "swiglu"
+        else [part("dense", "up"), activation, part("dense", "down")]
+    )
+    return [
+        {"type": "residual", "layers": [part(norm, f"norm{i}"), *half, *drop]} for i, half in ((1, first), (2, second))
+    ]
+
+
 def spelled_out(description):
     """Every node in order, with its name and its inputs."""
-    nodes, counts = [{"type": "input", "name": "x"}], {}
+    nodes, counts = [{"type": "input", "name": "x"}] if description.keys() & {"input", "context"} else [], {}
 
     def append(entry, flow=None):
         if "name" not in entry:
@@ -180,6 +263,12 @@ def spelled_out(description):
             elif entry["type"] == "residual":
                 skipped = follow(entry.get("shortcut", []), flow)
                 flow = append({"type": "add", "from": [follow(entry["layers"], flow), skipped]})
+            elif entry["type"] in ("swiglu", "transformer"):
+                counts[entry["type"]] = counts.get(entry["type"], 0) + 1
+                name = f"{entry['type']}_{counts[entry['type']]}"
+                flow = follow(
+                    swiglu_layers(name, flow) if entry["type"] == "swiglu" else transformer_layers(name, entry), flow
+                )
             else:
                 flow = append(entry, flow)
         return flow

@@ -9,6 +9,8 @@ import pytest
 import torch
 import wick
 from reference import Reference, philox
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+from torch.optim import lr_scheduler as rates
 
 CASES = json.loads((wick.ROOT / "tests/layer_cases.json").read_text())
 LIMITS = {"f64": 1e-11, "f32": 3e-5, "bf16": 4e-2}
@@ -25,12 +27,13 @@ def to_eight_bits(array):
     return torch.from_numpy(array).bfloat16().double().numpy()
 
 
-def random_inputs(model, random, samples, classes):
+def random_inputs(model, random, samples, classes, length=3):
     inputs = {}
     for name, (kind, dims) in model.items(wick.INPUT).items():
-        shape = [samples, *(3 if size < 0 else size for size in dims)]
+        shape = [samples, *(length if size < 0 else size for size in dims)]
+        limit = inputs["x"].shape[1] + 1 if name == "lengths" else classes
         inputs[name] = (
-            random.integers(classes, size=shape) if kind == "labels" else to_eight_bits(random.normal(size=shape))
+            random.integers(limit, size=shape) if kind != "input" else to_eight_bits(random.normal(size=shape))
         )
     return inputs
 
@@ -64,14 +67,16 @@ def test_layer(name, precision):
     model = wick.Model(description, precision)
     weights = {key: to_eight_bits(array) for key, array in model.read().items()}
     model.write(weights)
-    inputs = random_inputs(model, random, CASES[name].get("batches", [37])[0], sizes["C"])
+    case = {"batches": [37], "classes": sizes["C"], "length": 3, **CASES[name]}
+    inputs = random_inputs(model, random, case["batches"][0], case["classes"], case["length"])
     reference, theirs = Reference(description, weights), tensors(inputs)
 
     loss, slope, gradients = model.gradients(inputs)
     wanted, _ = reference.run(theirs, draws=0)
     wanted.backward()
     errors = {key: error(gradient, reference.weights[key].grad) for key, gradient in gradients.items()}
-    errors["input"] = error(slope, theirs["x"].grad)
+    if slope is not None:
+        errors["input"] = error(slope, theirs["x"].grad)
     assert max(errors.values()) <= (KINK_LIMITS if CASES[name].get("kinks") else LIMITS)[precision], errors
     errors = {key: error(array, reference.weights[key]) for key, array in model.read().items()}  # running statistics
     errors["loss"], errors["prediction"] = (
@@ -86,12 +91,12 @@ def mlp(widths, loss):
     return {"input": widths[:1], "layers": layers[:-1], "loss": loss}
 
 
-def train_both(description, precision, make_optimizer, steps, samples):
+def train_both(description, precision, make_optimizer, steps, samples, length=3):
     """Returns the largest relative gap between the losses, and that between the final weights."""
     model, random = wick.Model(description, precision), np.random.default_rng(0)
     reference = Reference(description, model.read())
     optimizer, gap = make_optimizer(reference.trainable()), 0
-    batches = [random_inputs(model, random, samples, 8) for _ in range(10)]
+    batches = [random_inputs(model, random, samples, 8, length) for _ in range(10)]
     for step in range(steps):
         optimizer.zero_grad()
         loss, _ = reference.run(tensors(batches[step % 10]), draws=step)
@@ -101,7 +106,65 @@ def train_both(description, precision, make_optimizer, steps, samples):
     return gap, max(error(array, reference.weights[name]) for name, array in model.read().items())
 
 
+class Recipe:
+    """An optimizer with a schedule, and with something to do to the gradients first."""
+
+    def __init__(self, optimizer, schedule=None, before=None):
+        self.optimizer, self.before, self.zero_grad = optimizer, before, optimizer.zero_grad
+        self.schedule = schedule and schedule(optimizer)
+
+    def step(self):
+        if self.before:
+            self.before()
+        self.optimizer.step()
+        if self.schedule:
+            self.schedule.step()
+
+
+def warmed_up(schedule):
+    return lambda o: rates.SequentialLR(o, [rates.LinearLR(o, 1 / 11, total_iters=10), schedule(o)], [10])
+
+
+def decaying_matrices(parameters, **settings):
+    groups = [[p for p in parameters if (p.dim() > 1) == is_matrix] for is_matrix in (True, False)]
+    return torch.optim.AdamW([{"params": groups[0]}, {"params": groups[1], "weight_decay": 0}], **settings)
+
+
 OPTIMIZERS = [
+    (
+        {"optimizer": "sgd", "lr": 0.05, "momentum": 0.8, "nesterov": True},
+        lambda p: torch.optim.SGD(p, 0.05, 0.8, nesterov=True),
+    ),
+    ({"optimizer": "rmsprop"}, lambda p: torch.optim.RMSprop(p, 1e-3)),
+    (
+        {"optimizer": "rmsprop", "beta2": 0.9, "momentum": 0.5, "weight_decay": 0.1},
+        lambda p: torch.optim.RMSprop(p, 1e-3, 0.9, weight_decay=0.1, momentum=0.5),
+    ),
+    ({"weight_decay": 1, "decay_only_matrices": True}, lambda p: decaying_matrices(p, weight_decay=1)),
+    (
+        {"optimizer": "sgd", "lr": 0.1, "clip_norm": 0.6},
+        lambda p: Recipe(torch.optim.SGD(p, 0.1), before=lambda: clip_grad_norm_(p, 0.6)),
+    ),
+    (
+        {"optimizer": "sgd", "lr": 0.1, "clip_value": 0.03},
+        lambda p: Recipe(torch.optim.SGD(p, 0.1), before=lambda: clip_grad_value_(p, 0.03)),
+    ),
+    (
+        {"lr": 0.01, "schedule": "cosine", "warmup_steps": 10, "schedule_steps": 100, "final_lr": 0.001},
+        lambda p: Recipe(torch.optim.AdamW(p, 0.01), warmed_up(lambda o: rates.CosineAnnealingLR(o, 90, 0.001))),
+    ),
+    (
+        {"lr": 0.01, "schedule": "linear", "schedule_steps": 70, "final_lr": 0.002},
+        lambda p: Recipe(torch.optim.AdamW(p, 0.01), lambda o: rates.LinearLR(o, 1, 0.2, 70)),
+    ),
+    (
+        {"lr": 0.01, "schedule": "step", "schedule_steps": 30, "gamma": 0.5},
+        lambda p: Recipe(torch.optim.AdamW(p, 0.01), lambda o: rates.StepLR(o, 30, 0.5)),
+    ),
+    (
+        {"lr": 0.01, "schedule": "one_cycle", "schedule_steps": 100, "final_lr": 4e-8},
+        lambda p: Recipe(torch.optim.AdamW(p), lambda o: rates.OneCycleLR(o, 0.01, 100, cycle_momentum=False)),
+    ),
     ({"optimizer": "sgd", "lr": 0.1}, lambda p: torch.optim.SGD(p, 0.1)),
     (
         {"optimizer": "sgd", "lr": 0.05, "momentum": 0.9, "weight_decay": 0.01},
@@ -141,3 +204,15 @@ def test_bundled_cnn_follows_for_50_steps_in_float32(name):
     gap, _ = train_both(description, "f32", lambda p: torch.optim.SGD(p, 0.001, 0.9), 50, 16)
     print(f"{name}: the losses differ by at most {gap:.1e}")
     assert gap < 1e-2
+
+
+@pytest.mark.parametrize("precision", [name for name in wick.PRECISIONS if name != "f64"])
+def test_gpt_tiny_follows_for_50_steps(precision):
+    description = json.loads((wick.ROOT / "models/gpt-tiny.json").read_text())
+    description["train"] = {"clip_norm": 1}
+
+    def clipped(parameters):
+        return Recipe(torch.optim.AdamW(parameters), before=lambda: clip_grad_norm_(parameters, 1))
+
+    gap, _ = train_both(description, precision, clipped, 50, 2 if wick.DEVICE == "cpu" else 32, 64)
+    assert gap < {"f32": 1e-3, "bf16": 2e-2}[precision]

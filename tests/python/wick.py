@@ -94,9 +94,9 @@ class Model:
     def gradients(self, inputs):
         """The loss, the first input's gradient and the parameters' gradients."""
         name, first = next(iter(inputs.items()))
-        slope = np.empty(first.shape)
+        slope = np.empty(first.shape) if first.dtype.kind == "f" else None
         call("wick_forward", self.handle, 0, *buffers(inputs), None, 0)
-        call("wick_backward", self.handle, 0, None, 0, *buffers({name: slope}))
+        call("wick_backward", self.handle, 0, None, 0, *buffers({} if slope is None else {name: slope}))
         return self.loss(), slope, self.read("wick_read_gradient")
 
     def predict(self, inputs):

@@ -1,7 +1,7 @@
 /* Splits a launch into tasks. Tiles depend on shapes alone, so the number of threads changes no bit. */
 #include "kernels/cpu/variant.h"
 
-enum { TILE_ROWS = 32, TILE_COLS = 64 };
+enum { TILE_ROWS = CPU_TILE_ROWS, TILE_COLS = 64 };
 /* An element-wise op on one value takes about as long as this many multiplications in a product. */
 enum { ELEMENT_COST = 16 };
 
@@ -19,7 +19,9 @@ static void run_rows(const cpu_launch *work, const op *o, span rows) {
         for (int64_t i = 0; i * TILE_COLS < cols; i++) product_tile(work, o, rows, span_of(i, TILE_COLS, cols));
         break;
     }
-    default: score_rows(work, o, rows);
+    case OP_ROW_NORM:
+    case OP_ROW_NORM_SLOPE: row_norm_rows(work, o, rows); break;
+    default: (o->kind < OP_SOFTMAX ? sequence_rows : score_rows)(work, o, rows);
     }
 }
 
@@ -93,6 +95,9 @@ void VARIANT(cpu_run_launch)(const cpu_launch *work) {
     case LAUNCH_COEFFICIENTS:
         (launch_op(work->plan, work->launch)->kind < OP_MOMENTS ? run_window_op : run_norm_op)(work);
         break;
+    case LAUNCH_ATTENTION: run_attention(work); break;
+    case LAUNCH_ROW_SUMS: run_row_sums(work); break;
+    case LAUNCH_SQUARES: run_squares(work); break;
     case LAUNCH_COLLECT: run_collect(work); break;
     case LAUNCH_UPDATE: run_update(work); break;
     }

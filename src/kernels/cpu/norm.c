@@ -5,7 +5,7 @@
 enum { PIECE_ROWS = 64, PIECE_COLS = 64 };
 
 static void moments_piece(const cpu_launch *work, const op *o, int64_t piece) {
-    matrix x = matrix_of(work, o->in[0]), gradient = matrix_of(work, o->in[1]), result = matrix_of(work, o->out[0]);
+    matrix x = matrix_of(work, o->in[0]), gradient = matrix_of(work, o->in[1]);
     int64_t set = piece % o->index, part = piece / o->index, set_rows = x.rows / o->index;
     int64_t parts = value_of(&work->plan->program, o->out[0])->parts;
     span rows = share_of(part, parts, set_rows);
@@ -24,8 +24,8 @@ static void moments_piece(const cpu_launch *work, const op *o, int64_t piece) {
                 products[c] += factor * offset;
             }
         }
-        for (int64_t c = 0; result.data && c < count; c++) {
-            real *own = result.data + ((set * x.cols + first + c) * parts + part) * MOMENT_SIZE;
+        for (int64_t c = 0; c < count; c++) {
+            real *own = (real *)data_of(work, o->out[0]) + ((set * x.cols + first + c) * parts + part) * MOMENT_SIZE;
             real *mean = own + MOMENT_MEAN, *squares = own + MOMENT_SQUARES;
             *own = R(rows.count);
             *mean = R(sums[c]);

@@ -1,6 +1,9 @@
 /* Ops that look at a whole row: softmax, argmax and the losses. Their sums are kept in double. */
 #include "kernels/cpu/variant.h"
 #include "kernels/formulas/losses.h"
+#include "kernels/formulas/sampling.h"
+
+#include <string.h>
 
 static int64_t place_of_peak(const real *row, int64_t cols) {
     int64_t best = 0;
@@ -31,17 +34,35 @@ static void softmax_slope_row(const real *gradient, const real *probability, rea
     for (int64_t col = 0; col < cols; col++) out[col] = softmax_slope(gradient[col], probability[col], R(dot));
 }
 
+static int32_t sample_row(const cpu_launch *work, const op *o, const real *scores, int32_t cols) {
+    rank_search search = rank_search_for(o->index, cols);
+    while (search.bit) {
+        int32_t above = 0;
+        for (int32_t col = 0; col < cols; col++) above += score_rank((float)scores[col]) >= (search.least | search.bit);
+        narrow_search(&search, o->index, above);
+    }
+    int32_t best = 0;
+    real peak = -INFINITY;
+    for (int32_t col = 0; col < cols; col++) {
+        if (score_rank((float)scores[col]) < search.least) continue;
+        real noisy = noisy_score(scores[col], R(o->scalar[0]), &work->run->clock, col);
+        if (noisy > peak) peak = noisy, best = col;
+    }
+    return best;
+}
+
 static real cross_entropy_row(const cpu_launch *work, const op *o, int64_t row, real scale) {
     matrix logits = matrix_of(work, o->in[0]);
     const real *in = row_of(logits, row);
     real *gradient = row_of(matrix_of(work, o->out[0]), row), *hit = row_of(matrix_of(work, o->out[2]), row);
-    // NOLINTNEXTLINE(clang-analyzer-core.*): this op always has the operand
-    int32_t label = ((const int32_t *)matrix_of(work, o->in[1]).data)[row * ROW_ALIGNMENT];
-    bool valid = label >= 0 && label < logits.cols;
-    if (!valid && o->out[1]) {
-        raise_to(&run_state(work->run)->bad_label, label_report(o->index, label));
-        raise_alarm(work, ALARM_BAD_LABEL);
+    int32_t label = *integer_at(work, o->in[1], row);
+    if (o->variant && label == (int32_t)o->scalar[1]) {
+        if (gradient) memset(gradient, 0, (size_t)logits.cols * sizeof(real));
+        if (hit) *hit = 0;
+        return 0;
     }
+    bool valid = label >= 0 && label < logits.cols;
+    if (!valid && o->out[1]) report_label(work, o->index, label);
     int64_t best = place_of_peak(in, logits.cols);
     real total = softmax_terms(in, in[best], gradient, logits.cols);
     real loss = valid ? cross_entropy_value(in[label], in[best], total) : R(NAN);
@@ -68,6 +89,7 @@ static real point_loss_row(const cpu_launch *work, const op *o, int64_t row, rea
 
 static void loss_row(const cpu_launch *work, const op *o, int64_t row) {
     real scale = R(o->scalar[0]) * (o->in[2] ? *row_of(matrix_of(work, o->in[2]), row) : R(1));
+    if (o->in[3]) scale /= *(real *)data_of(work, o->in[3]);
     real loss = (o->kind == OP_CROSS_ENTROPY ? cross_entropy_row : point_loss_row)(work, o, row, scale);
     if (!o->out[1]) return;
     *row_of(matrix_of(work, o->out[1]), row) = loss;
@@ -80,10 +102,8 @@ void score_rows(const cpu_launch *work, const op *o, span rows) {
         switch (o->kind) {
         case OP_SOFTMAX: softmax_row(row_of(a, row), row_of(out, row), a.cols); break;
         case OP_SOFTMAX_SLOPE: softmax_slope_row(row_of(a, row), row_of(b, row), row_of(out, row), a.cols); break;
-        case OP_ARGMAX:
-            // NOLINTNEXTLINE(clang-analyzer-core.*): this op always has the operand
-            ((int32_t *)out.data)[row * ROW_ALIGNMENT] = (int32_t)place_of_peak(row_of(a, row), a.cols);
-            break;
+        case OP_ARGMAX: *integer_at(work, o->out[0], row) = (int32_t)place_of_peak(row_of(a, row), a.cols); break;
+        case OP_SAMPLE: *integer_at(work, o->out[0], row) = sample_row(work, o, row_of(a, row), (int32_t)a.cols); break;
         default: loss_row(work, o, row);
         }
     }

@@ -77,7 +77,7 @@ void transfer_rows(const cpu_launch *work, const op *o, span rows) {
     for (int64_t row = rows.first; row < rows.first + rows.count; row++, inside += value_row_bytes(v)) {
         if (!sample || row % rows_per_sample == 0) {
             uint32_t index = (uint32_t)(row / rows_per_sample);
-            if (o->kind == OP_LOAD) index = sample_place(work->run->order, &work->run->clock, index);
+            if (o->kind == OP_LOAD || o->variant) index = sample_place(work->run->order, &work->run->clock, index);
             sample = buffer->data + index * buffer->stride;
         }
         char *outside = sample + row % rows_per_sample * row_bytes;

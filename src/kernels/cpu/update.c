@@ -19,22 +19,36 @@ static int64_t total_cost(const cpu_launch *work) {
 }
 
 static void collect_band(const cpu_launch *work, const op *o, int64_t band) {
-    const value *terms = value_of(&work->plan->program, o->in[0]);
-    matrix in = matrix_of(work, o->in[0]), before = matrix_of(work, o->in[1]), out = matrix_of(work, o->out[0]);
-    span rows = span_of(band, BAND_ROWS, out.rows);
+    const value *out = value_of(&work->plan->program, o->out[0]);
+    span rows = span_of(band, BAND_ROWS, out->rows);
     for (int64_t row = rows.first; row < rows.first + rows.count; row++) {
-        real *sum = row_of(out, row);
-        const real *so_far = row_of(before, row);
-        for (int64_t part = 0; part < terms->parts; part++, so_far = sum) {
-            const real *term = row_of(in, row) + part * terms->rows * terms->stride;
-            if (!so_far)
-                // NOLINTNEXTLINE(clang-analyzer-core.*): this op always has the operand
-                memmove(sum, term, (size_t)out.cols * sizeof(real));
-            else
-                for (int64_t col = 0; col < out.cols; col++) sum[col] = so_far[col] + term[col];
-        }
-        check_finite(work, sum, out.cols);
+        real *sum = (real *)data_of(work, o->out[0]) + row * out->stride;
+        bool is_first = true;
+        for (int i = o->in[1] != 0; i >= 0; i--) /* in1 may be the sum's own memory */
+            for (int64_t part = 0; part < value_of(&work->plan->program, o->in[i])->parts; part++, is_first = false) {
+                const real *term = part_of(work, o->in[i], part) + row * out->stride;
+                for (int64_t col = 0; col < out->cols; col++) sum[col] = is_first ? term[col] : sum[col] + term[col];
+            }
+        if (o->variant != COLLECT_UNCHECKED) check_finite(work, sum, out->cols);
     }
+}
+
+static void squares_task(const void *context, int64_t part) {
+    const cpu_launch *work = context;
+    double *total = &run_state(work->run)->squares[part];
+    FOR_OPS (o, work->plan, work->launch) {
+        const real *gradient = data_of(work, o->in[0]);
+        span own = share_of(part, SQUARE_PARTS, matrix_of(work, o->in[0]).rows * stride_of(work, o->in[0]));
+        double sum = o->index ? *total : 0;
+        for (int64_t i = own.first; i < own.first + own.count; i++) sum += (double)gradient[i] * gradient[i];
+        *total = sum;
+    }
+}
+
+void run_squares(const cpu_launch *work) {
+    int64_t cost = 0;
+    FOR_OPS (o, work->plan, work->launch) cost += value_bytes(value_of(&work->plan->program, o->in[0]));
+    pool_run(work->pool, squares_task, work, SQUARE_PARTS, cost);
 }
 
 void run_collect(const cpu_launch *work) { for_each_piece(work, count_bands, collect_band, total_cost(work)); }
@@ -59,15 +73,17 @@ static void update_band(const cpu_launch *work, const op *o, int64_t band) {
     const value *weights = value_of(&work->plan->program, o->out[0]);
     span rows = span_of(band, BAND_ROWS, weights->rows);
     if (o->kind == OP_BLEND) {
-        real *running = matrix_of(work, o->out[0]).data;
-        const real *latest = matrix_of(work, o->in[0]).data;
-        for (int64_t col = 0; running && latest && col < weights->cols; col++)
-            blend(&running[col], latest[col], R(o->scalar[0]));
+        real *running = data_of(work, o->out[0]);
+        const real *latest = data_of(work, o->in[0]);
+        for (int64_t col = 0; col < weights->cols; col++) blend(&running[col], latest[col], R(o->scalar[0]));
     }
     if (o->kind == OP_UPDATE) {
         const device_state *state = run_state(work->run);
         real rule[RULE_COEFFICIENTS];
-        prepare_rule(state, o->index, work->run->clock.step, rule);
+        prepare_rule(state, o->index, o->variant, work->run->clock.step, rule);
+        double squares = 0;
+        for (int i = 0; o->variant & UPDATE_CLIPS && i < SQUARE_PARTS; i++) squares += state->squares[i];
+        if (o->variant & UPDATE_CLIPS) clip_rule(state, o->index, squares, rule);
         /* Padding is zero in all four arrays and stays so. */
         int64_t offset = weights->offset + rows.first * value_row_bytes(weights), count = rows.count * weights->stride;
         real *at[SPACE_COUNT];
@@ -82,6 +98,7 @@ static void update_band(const cpu_launch *work, const op *o, int64_t band) {
             RULE_CASE(WICK_SGD)
             RULE_CASE(WICK_ADAM)
             RULE_CASE(WICK_ADAMW)
+            RULE_CASE(WICK_RMSPROP)
 #undef RULE_CASE
         }
     }
@@ -101,13 +118,15 @@ void run_update(const cpu_launch *work) {
     alarm_level level = alarm_in(state->alarm, work->run->clock.run);
     if (level < ALARM_NOT_FINITE) for_each_piece(work, count_bands, update_band, total_cost(work));
     tally batch = {0};
+    int tallied = 0;
     run_summary summary = work->plan->program.summary;
     FOR_OPS (o, work->plan, work->launch) {
         if (o->kind == OP_FINISH)
             record_run(state, summary, work->run->clock.step, level, batch, state->tallies[summary.tally]);
         if (o->kind != OP_TALLY) continue;
-        batch.loss += o->scalar[0] * sum_rows(work, o->in[0]);
+        double factor = count_rows(&batch, !tallied++, o->in[1] != 0, o->scalar[1],
+                                   o->in[2] ? sum_rows(work, o->in[2]) : o->scalar[1]);
+        batch.loss += factor * o->scalar[0] * sum_rows(work, o->in[0]);
         batch.hits += sum_rows(work, o->in[1]);
-        batch.labels += o->scalar[1];
     }
 }

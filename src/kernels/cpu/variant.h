@@ -19,6 +19,16 @@ static inline matrix matrix_of(const cpu_launch *work, value_id x) {
     return (matrix){value_address(&work->plan->program, work->run, x), v->rows, v->cols, v->rows > 1 ? v->stride : 0};
 }
 
+/* The elements of an operand that the op always has. */
+static inline void *data_of(const cpu_launch *work, value_id x) {
+    const value *v = value_of(&work->plan->program, x);
+    return work->run->spaces[v->space] + v->offset;
+}
+
+static inline int32_t *integer_at(const cpu_launch *work, value_id x, int64_t row) {
+    return (int32_t *)data_of(work, x) + row * ROW_ALIGNMENT;
+}
+
 static inline real *row_of(matrix m, int64_t row) { return m.data ? m.data + row * m.stride : NULL; }
 
 typedef struct {
@@ -40,6 +50,11 @@ static inline void raise_alarm(const cpu_launch *work, alarm_level level) {
     raise_to(&run_state(work->run)->alarm, alarm_tag(work->run->clock.run, level));
 }
 
+static inline void report_label(const cpu_launch *work, int node, int32_t label) {
+    raise_to(&run_state(work->run)->bad_label, label_report(node, label));
+    raise_alarm(work, ALARM_BAD_LABEL);
+}
+
 static inline void check_finite(const cpu_launch *work, const real *values, int64_t count) {
     int bad = 0;
     for (int64_t i = 0; i < count; i++) bad |= !(fabs(values[i]) < R(INFINITY));
@@ -56,6 +71,11 @@ static inline void check_finite(const cpu_launch *work, const real *values, int6
 #define run_update VARIANT(run_update)
 
 #define multiply VARIANT(multiply)
+#define sequence_rows VARIANT(sequence_rows)
+#define row_norm_rows VARIANT(row_norm_rows)
+#define run_attention VARIANT(run_attention)
+#define run_row_sums VARIANT(run_row_sums)
+#define run_squares VARIANT(run_squares)
 #define sum_columns VARIANT(sum_columns)
 #define run_conv VARIANT(run_conv)
 #define run_conv_gradients VARIANT(run_conv_gradients)
@@ -67,7 +87,7 @@ static inline int64_t stride_of(const cpu_launch *work, value_id x) {
 }
 
 static inline real *part_of(const cpu_launch *work, value_id x, int64_t part) {
-    return matrix_of(work, x).data + part * matrix_of(work, x).rows * stride_of(work, x);
+    return (real *)data_of(work, x) + part * matrix_of(work, x).rows * stride_of(work, x);
 }
 
 /* One of `count` nearly equal shares. */
@@ -90,6 +110,16 @@ void map_rows(const cpu_launch *work, const op *o, span rows);
 void map_span(const op *o, const real *a, const real *b, real *out, int64_t count);
 /* scores.c: softmax, argmax and the losses */
 void score_rows(const cpu_launch *work, const op *o, span rows);
+/* sequence.c: from OP_POSITIONS to OP_HEAD_DOTS, and OP_ROW_SUMS */
+void sequence_rows(const cpu_launch *work, const op *o, span rows);
+void run_row_sums(const cpu_launch *work);
+
+/* row_norm.c */
+void row_norm_rows(const cpu_launch *work, const op *o, span rows);
+
+/* attention.c */
+void run_attention(const cpu_launch *work);
+
 /* product.c */
 enum { GRADIENT_TILE = 64 };
 void multiply(const cpu_launch *work, gemm_shape shape, const real *a, const real *b, real *c);
@@ -99,6 +129,7 @@ void product_tile(const cpu_launch *work, const op *o, span rows, span cols);
 void run_gradients(const cpu_launch *work);
 /* update.c */
 void run_collect(const cpu_launch *work);
+void run_squares(const cpu_launch *work);
 void run_update(const cpu_launch *work);
 
 /* Shares out the pieces of all of a launch's ops among the threads. `cost` is roughly the multiplications in all. */

@@ -88,10 +88,22 @@ typedef struct {
     int32_t index, in_cols, out_cols;
     int32_t groups;      /* of eight columns in a row, or a product's tiles */
     uint32_t reciprocal; /* of `groups` */
-    /* The inputs, then the outputs. In a chain that is not on chip, `at` is the number of a move. */
+    /* The inputs, then the outputs. For an operand that stays in memory, `at` is the number of a move. */
     slot_args operands[ROW_OP_INPUTS + ROW_OP_OUTPUTS];
     scalar_pair scalar;
 } chain_step;
+
+/* An operand of a tiled product. */
+typedef struct {
+    const char *data;
+    int32_t stride; /* in elements */
+    uint32_t is_early;
+} operand_args;
+
+typedef struct {
+    operand_args weights;
+    int32_t cols, inner, transposed;
+} streamed_weights;
 
 typedef struct {
     run_args run;
@@ -104,14 +116,9 @@ typedef struct {
     buffer_args buffers[MAX_CHAIN_BUFFERS];
     chain_step steps[MAX_CHAIN_OPS];
     move moves[MAX_CHAIN_MOVES];
+    int32_t stream_stages, stream_offset, streamed_count, streams_early;
+    streamed_weights streamed[MAX_STREAMED_WEIGHTS];
 } chain_args;
-
-/* An operand of a tiled product. */
-typedef struct {
-    const char *data;
-    int32_t stride; /* in elements */
-    uint32_t is_early;
-} operand_args;
 
 typedef struct {
     run_args run;
@@ -134,9 +141,9 @@ typedef struct {
 } reshape_args;
 
 typedef struct {
-    const char *losses, *hits;
-    double weight, labels;
-    int32_t rows;
+    const char *losses, *hits, *counted;
+    double weight;
+    int32_t rows, all_rows; /* to add up, and that they stand for */
 } tally_job;
 
 /* The work of the one extra block that ends a run. */
@@ -153,7 +160,8 @@ typedef struct {
 
 typedef struct {
     int64_t offset, packed_offset; /* the second is -1 without a packed form */
-    int32_t optimizer;             /* or one of the two below */
+    int16_t optimizer;             /* or one of the two below */
+    int16_t flags;                 /* update_flags */
 } update_target;
 
 enum { ONLY_PACK = -1, ONLY_BLEND = -2 };
@@ -163,16 +171,20 @@ typedef struct {
     operand_args a, b;
     int32_t rows, a_cols, b_cols;
     uint16_t parts;
-    uint8_t b_is_wide; /* then tensor cores cannot read it */
+    uint8_t b_is_wide : 1; /* then tensor cores cannot read it */
+    uint8_t flags : 7;     /* update_flags */
     int8_t optimizer;
     union {
         char *stored;
         int64_t offset; /* of the weights, if the update is fused */
     };
-    int64_t packed_offset;
+    union {
+        int64_t packed_offset;
+        char *bias; /* a huge tile sums a's columns on the way */
+    };
 } gradient_job;
 
-/* An OP_OUTER with a bias makes two jobs. */
+/* An OP_OUTER with a bias makes two jobs, unless the tiles are huge. */
 typedef struct {
     run_args run;
     int32_t job_count;
@@ -185,11 +197,13 @@ typedef struct {
 typedef struct {
     const char *terms, *before;
     char *sum;
-    int32_t rows, cols, parts, is_checked;
+    int32_t rows, cols;
+    int32_t parts, all_parts : 31; /* of the terms, and of `before` too */
+    uint32_t is_checked : 1;
 } collect_job;
 
-/* With many parts, this many threads share each sum. */
-enum { COLLECT_LANES = 8 };
+/* The threads that share each sum. */
+#define collect_lanes(parts) ((parts) > 128 ? 32 : (parts) > 8 ? 8 : 1)
 
 typedef struct {
     run_args run;
@@ -197,6 +211,22 @@ typedef struct {
     int32_t block_ends[MAX_TENSOR_JOBS];
     collect_job jobs[MAX_TENSOR_JOBS];
 } collect_args;
+
+typedef struct {
+    const char *gradient;
+    int32_t quads;
+} squares_job;
+
+/* Its blocks take turns at pieces of BLOCK_THREADS quads. */
+typedef struct {
+    run_args run;
+    int32_t job_count, adds;
+    int32_t piece_ends[MAX_TENSOR_JOBS];
+    squares_job jobs[MAX_TENSOR_JOBS];
+} squares_args;
+
+/* The groups of four values that a thread updates. */
+enum { UPDATE_QUADS = 4 };
 
 typedef struct {
     const char *gradient; /* or what to blend in */
@@ -215,10 +245,10 @@ typedef struct {
     finish_args finish;
 } update_args;
 
-/* 16 by 16, 32 by 32, 32 by 64 and 64 by 64. */
-typedef enum { TILE_SMALL, TILE_MEDIUM, TILE_WIDE, TILE_LARGE } tile_size;
-#define TILE_HEIGHT(size) (16 << ((size) + 1) / 2)
-#define TILE_WIDTH(size) ((size) >= TILE_WIDE ? 64 : 16 << (size))
+/* 16 by 16, 32 by 32, 32 by 64, 64 by 64, and HUGE_TILE. */
+typedef enum { TILE_SMALL, TILE_MEDIUM, TILE_WIDE, TILE_LARGE, TILE_HUGE } tile_size;
+#define TILE_HEIGHT(size) ((size) == TILE_HUGE ? HUGE_TILE : 16 << ((size) + 1) / 2)
+#define TILE_WIDTH(size) ((size) == TILE_HUGE ? HUGE_TILE : (size) >= TILE_WIDE ? 64 : 16 << (size))
 enum { COLUMN_SUM_WIDTH = 64 };
 
 typedef struct {
@@ -228,11 +258,13 @@ typedef struct {
 
 /* `narrow` is the type of products' operands, which implies that of the sums. */
 kernel_choice chain_kernel_for(wick_type narrow, bool on_chip, bool has_products);
+kernel_choice streaming_chain_kernel_for(wick_type narrow);
 kernel_choice product_kernel_for(wick_type narrow, tile_size size, bool transposed, int64_t inner);
 kernel_choice loading_product_kernel_for(wick_type narrow, int64_t inner);
 kernel_choice gradients_kernel_for(wick_type narrow, tile_size size, bool is_fused, int64_t inner);
 kernel_choice reshape_kernel_for(wick_type narrow);
 kernel_choice collect_kernel_for(wick_type narrow);
+kernel_choice squares_kernel_for(wick_type narrow);
 kernel_choice update_kernel_for(wick_type narrow);
 /* Copies run_args.clock to the state's replay_clock. */
 kernel_choice clock_kernel(void);

@@ -4,10 +4,12 @@
 #include "kernels/cuda/warp_product.cuh"
 
 // A thread's share in copying one operand's stages: the same 16 bytes of every few rows. A stage is WIDTH by STEP.
-template <class T, int WIDTH, int STEP, bool TRANSPOSED> struct StageCopier {
+// A SWIZZLED stage is in panels of 128 bytes a row, with each row's pieces permuted, as warpgroups read it.
+template <class T, int WIDTH, int STEP, bool TRANSPOSED, bool SWIZZLED = false> struct StageCopier {
     // Both paddings put the rows of a fragment in different banks.
-    static constexpr int ROW_BYTES = TRANSPOSED ? (WIDTH + 8) * sizeof(T) : STEP * sizeof(T) + 16;
-    static constexpr int ROWS = TRANSPOSED ? STEP : WIDTH, BYTES = ROWS * ROW_BYTES;
+    static constexpr int ROW_BYTES = SWIZZLED ? 128 : TRANSPOSED ? (WIDTH + 8) * sizeof(T) : STEP * sizeof(T) + 16;
+    static constexpr int ROWS = TRANSPOSED ? STEP : WIDTH,
+                         BYTES = SWIZZLED ? WIDTH * STEP * sizeof(T) : ROWS * ROW_BYTES;
     static constexpr int PIECES = (TRANSPOSED ? WIDTH : STEP) * sizeof(T) / 16, ROWS_AT_ONCE = BLOCK_THREADS / PIECES;
 
     const char *from;
@@ -26,11 +28,18 @@ template <class T, int WIDTH, int STEP, bool TRANSPOSED> struct StageCopier {
         is_early = whole.is_early;
     }
 
+    // Where this thread's piece is, `row` rows after its first.
+    static DEVICE int own_offset(int row) {
+        int first = threadIdx.x / PIECES, piece = threadIdx.x % PIECES;
+        return (first + row) * ROW_BYTES +
+               (SWIZZLED ? piece / 8 * ROWS * ROW_BYTES + (piece ^ first) % 8 * 16 : piece * 16);
+    }
+
     DEVICE void copy(char *stage, int k) const {
         int rows = rows_left - (TRANSPOSED ? k : 0),
             bytes = min(max(bytes_left - (TRANSPOSED ? 0 : k * int(sizeof(T))), 0), 16);
         const char *source = from + int64_t(k) * (TRANSPOSED ? row_bytes : int(sizeof(T)));
-        stage += threadIdx.x / PIECES * ROW_BYTES + threadIdx.x % PIECES * 16;
+        stage += own_offset(0);
         UNROLLED_FOR (int row = 0; row < ROWS; row += ROWS_AT_ONCE)
             copy_async(stage + row * ROW_BYTES, source + int64_t(row) * row_bytes, row < rows ? bytes : 0);
     }
@@ -39,26 +48,38 @@ template <class T, int WIDTH, int STEP, bool TRANSPOSED> struct StageCopier {
 // The eight warps split the tile, and what is left over of them splits k. Small tiles take long steps of k, so that
 // a small product has all its loads in flight at once.
 template <class T, tile_size SIZE, bool A_TRANSPOSED, bool B_TRANSPOSED> struct BlockProduct {
-    static constexpr int HEIGHT = TILE_HEIGHT(SIZE), WIDTH = TILE_WIDTH(SIZE), STEP = 8192 / HEIGHT / sizeof(T);
-    static constexpr int STAGES = SIZE == TILE_SMALL ? MAX_LOADED_INNER / STEP : SIZE == TILE_WIDE ? 3 : 4;
-    static constexpr int WARP_TILES = SIZE == TILE_LARGE ? 2 : 1; // down and across
-    static constexpr int WARPS_DOWN = HEIGHT / 16 / WARP_TILES, WARPS_ACROSS = WIDTH / 16 / WARP_TILES;
+    static constexpr bool IS_HUGE = SIZE == TILE_HUGE, BY_WARPGROUPS = IS_HUGE && sizeof(T) == 2;
+    static constexpr int HEIGHT = TILE_HEIGHT(SIZE), WIDTH = TILE_WIDTH(SIZE),
+                         STEP = (IS_HUGE ? 128 : 8192 / HEIGHT) / sizeof(T);
+    static constexpr int STAGES = SIZE == TILE_SMALL                   ? MAX_LOADED_INNER / STEP
+                                  : SIZE == TILE_WIDE || BY_WARPGROUPS ? 3
+                                                                       : 4;
+    // A warp's tiles of 16 by 16.
+    static constexpr int DOWN = BY_WARPGROUPS        ? 1
+                                : IS_HUGE            ? 4
+                                : SIZE == TILE_LARGE ? 2
+                                                     : 1,
+                         ACROSS = BY_WARPGROUPS        ? 8
+                                  : SIZE >= TILE_LARGE ? 2
+                                                       : 1;
+    static constexpr int WARPS_DOWN = HEIGHT / 16 / DOWN, WARPS_ACROSS = WIDTH / 16 / ACROSS;
     static constexpr int K_SHARES = BLOCK_THREADS / 32 / (WARPS_DOWN * WARPS_ACROSS);
     static constexpr int SUM_STRIDE = WIDTH + 8;
 
-    using A = StageCopier<T, HEIGHT, STEP, A_TRANSPOSED>;
-    using B = StageCopier<T, WIDTH, STEP, B_TRANSPOSED>;
-    static constexpr int STAGE_BYTES = A::BYTES + B::BYTES;
+    using A = StageCopier<T, HEIGHT, STEP, A_TRANSPOSED, BY_WARPGROUPS>;
+    using B = StageCopier<T, WIDTH, STEP, B_TRANSPOSED, BY_WARPGROUPS>;
+    static constexpr int STAGE_BYTES = A::BYTES + B::BYTES, ALIGNMENT = BY_WARPGROUPS ? 1024 : 1;
 
     static int shared_bytes(int64_t inner) {
-        return int(larger(smaller(divide_up(inner, STEP), STAGES) * STAGE_BYTES,
+        return ALIGNMENT - 1 +
+               int(larger(smaller(divide_up(inner, STEP), STAGES) * STAGE_BYTES,
                           K_SHARES * HEIGHT * SUM_STRIDE * sizeof(Real<T>)));
     }
 
     A a;
     B b;
     int inner;
-    char *shared = pinned_shared_memory();
+    char *shared = pinned_shared_memory(ALIGNMENT);
 
     template <class Copier> DEVICE void start(const Copier &copier, int offset) const {
         UNROLLED_FOR (int i = 0; i < STAGES; i++) {
@@ -75,26 +96,23 @@ template <class T, tile_size SIZE, bool A_TRANSPOSED, bool B_TRANSPOSED> struct 
 
     // After it.
     DEVICE void start_late() const {
+        if constexpr (IS_HUGE) { // each stage can then be waited for alone
+            UNROLLED_FOR (int i = 0; i < STAGES; i++) {
+                if (!a.is_early && i * STEP < inner) a.copy(shared + i * STAGE_BYTES, i * STEP);
+                if (!b.is_early && i * STEP < inner) b.copy(shared + i * STAGE_BYTES + A::BYTES, i * STEP);
+                commit_copies();
+            }
+            return;
+        }
         if (!a.is_early) start(a, 0);
         if (!b.is_early) start(b, A::BYTES);
     }
 
-    // Leaves the result for sums().
-    DEVICE void run() const {
+    // Calls add_stage(offset) for each stage once it is there. A last one is filled up with zeros.
+    template <class Add> DEVICE void for_stages(Add add_stage) const {
         commit_copies();
         if (inner > STAGES * STEP)
             UNROLLED_FOR (int i = 1; i < STAGES; i++) commit_copies();
-        int warp = warp_index(), share = warp / (WARPS_DOWN * WARPS_ACROSS);
-        int row = warp / WARPS_ACROSS % WARPS_DOWN * WARP_TILES * 16, col = warp % WARPS_ACROSS * WARP_TILES * 16;
-        SharedOperand<T, A_TRANSPOSED> left{shared, A::ROW_BYTES};
-        SharedOperand<T, B_TRANSPOSED> right{shared + A::BYTES, B::ROW_BYTES};
-        left.at = left.address(row, share * 16);
-        right.at = right.address(col, share * 16);
-        WarpProduct<T, WARP_TILES, WARP_TILES> product;
-        auto add_stage = [&](int offset) { // a last stage is filled up with zeros
-            UNROLLED_FOR (int k = 0; k < STEP; k += K_SHARES * 16)
-                if (STEP >= K_SHARES * 16 || share * 16 < STEP) product.add(left.moved(offset), right.moved(offset), k);
-        };
         int k = 0, offset = 0;
         auto advance = [&] {
             k += STEP;
@@ -103,7 +121,7 @@ template <class T, tile_size SIZE, bool A_TRANSPOSED, bool B_TRANSPOSED> struct 
         for (; inner - k > STAGES * STEP; advance()) {
             wait_for_copies<STAGES - 1>();
             __syncthreads();
-            add_stage(offset);
+            add_stage(offset, [] {});
             __syncthreads();
             a.copy(shared + offset, k + STAGES * STEP);
             b.copy(shared + offset + A::BYTES, k + STAGES * STEP);
@@ -112,10 +130,64 @@ template <class T, tile_size SIZE, bool A_TRANSPOSED, bool B_TRANSPOSED> struct 
         wait_for_copies<0>();
         __syncthreads();
 #pragma unroll 1
-        for (; k < inner; advance()) add_stage(offset);
+        for (; k < inner; advance()) add_stage(offset, [] {});
+    }
+
+    // The same for throughput, with one barrier a stage: add_stage calls its second argument to refill the one before.
+    template <class Add> DEVICE void for_huge_stages(Add add_stage) const {
+        wait_for_copies<STAGES - 1>();
+#pragma unroll 1
+        for (int k = 0, offset = 0, free = 0; k < inner; k += STEP) {
+            if (BY_WARPGROUPS) show_to_warpgroups();
+            __syncthreads();
+            add_stage(offset, [&] {
+                if (!k) return;
+                if (int next = k + (STAGES - 1) * STEP; next < inner) {
+                    a.copy(shared + free, next);
+                    b.copy(shared + free + A::BYTES, next);
+                }
+                commit_copies();
+            });
+            free = offset;
+            offset = offset == (STAGES - 1) * STAGE_BYTES ? 0 : offset + STAGE_BYTES;
+            wait_for_copies<STAGES - 2>();
+        }
+    }
+
+    // Leaves the result for sums(). It shows each stage of the left operand to `visit`.
+    template <class Visit> DEVICE void run(Visit visit) const {
+        int warp = warp_index(), share = warp / (WARPS_DOWN * WARPS_ACROSS);
+        int row = warp / WARPS_ACROSS % WARPS_DOWN * DOWN * 16, col = warp % WARPS_ACROSS * ACROSS * 16;
+        SharedOperand<T, A_TRANSPOSED> left{shared, A::ROW_BYTES};
+        SharedOperand<T, B_TRANSPOSED> right{shared + A::BYTES, B::ROW_BYTES};
+        left.at = BY_WARPGROUPS ? shared + warp / 4 * (A::BYTES / 2) : left.address(row, share * 16);
+        right.at = right.address(col, share * 16);
+        WarpProduct<T, DOWN, ACROSS> product;
+        auto add_stage = [&](int offset, auto refill) {
+            if constexpr (BY_WARPGROUPS)
+                start_warpgroup_product<A_TRANSPOSED, B_TRANSPOSED>(product.sums[0][0].at, left.at + offset,
+                                                                    right.at + offset);
+            refill();
+            visit(shared + offset);
+            if constexpr (BY_WARPGROUPS) {
+                finish_warpgroup_product(product.sums[0][0].at);
+            } else {
+                UNROLLED_FOR (int k = 0; k < STEP; k += K_SHARES * 16)
+                    if (STEP >= K_SHARES * 16 || share * 16 < STEP)
+                        product.add(left.moved(offset), right.moved(offset), k);
+            }
+        };
+        if constexpr (IS_HUGE)
+            for_huge_stages(add_stage);
+        else
+            for_stages(add_stage);
         __syncthreads();
         product.store_tiles([&](int r, int c) { return sum_address(share, row + r, col + c); });
         __syncthreads();
+    }
+
+    DEVICE void run() const {
+        run([](const char *) {});
     }
 
     DEVICE char *sum_address(int share, int row, int col) const {

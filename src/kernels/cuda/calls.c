@@ -42,6 +42,12 @@ static void describe_product(const call_source *from, kernel_call *call) {
             call->kernel.shared_bytes <= from->target->shared_bytes)
             break;
     }
+    if (target_has_huge_tiles(from->target) && out->parts == 1 &&
+        4 * count_tiles(out->rows, out->cols, TILE_HUGE) >= 3 * (int64_t)from->target->processors &&
+        3 * count_tiles(out->rows, out->cols, TILE_HUGE) <= call->blocks) {
+        call->kernel = product_kernel_for(from->target->narrow, TILE_HUGE, o->transposed, part_length);
+        call->blocks = count_tiles(out->rows, out->cols, TILE_HUGE);
+    }
     call->args.product = (product_args){.a = operand_of(from, o->in[0]),
                                         .b = operand_of(from, o->in[1]),
                                         .rows = (int32_t)out->rows,
@@ -88,9 +94,10 @@ static update_spaces spaces_of(const call_source *from) {
 static update_target target_of(const call_source *from, const op *o) {
     const value *weights = value_in(from, o->out[0]);
     return (update_target){weights->offset, weights->packed_offset,
-                           o->kind == OP_UPDATE  ? o->index
-                           : o->kind == OP_BLEND ? ONLY_BLEND
-                                                 : ONLY_PACK};
+                           (int16_t)(o->kind == OP_UPDATE  ? o->index
+                                     : o->kind == OP_BLEND ? ONLY_BLEND
+                                                           : ONLY_PACK),
+                           (int16_t)o->variant};
 }
 
 static void describe_finish(const call_source *from, finish_args *finish) {
@@ -100,9 +107,12 @@ static void describe_finish(const call_source *from, finish_args *finish) {
         const value *losses = value_in(from, o->in[0]);
         finish->is_wanted |= o->kind == OP_FINISH;
         if (o->kind == OP_TALLY)
-            finish->tallies[finish->count++] =
-                (tally_job){address_of(from, o->in[0]), address_of(from, o->in[1]), o->scalar[0], o->scalar[1],
-                            (int32_t)(losses->rows * losses->parts)};
+            finish->tallies[finish->count++] = (tally_job){address_of(from, o->in[0]),
+                                                           address_of(from, o->in[1]),
+                                                           address_of(from, o->in[2]),
+                                                           o->scalar[0],
+                                                           (int32_t)(losses->rows * losses->parts),
+                                                           (int32_t)o->scalar[1]};
     }
 }
 
@@ -131,6 +141,7 @@ static void add_gradient_job(const call_source *from, gradients_args *args, valu
     if (!args->finish.is_wanted) return;
     update_target fused = target_of(from, &from->plan->program.ops.items[out->last_reader]);
     job->optimizer = (int8_t)fused.optimizer;
+    job->flags = fused.flags & UPDATE_OF_VECTOR;
     job->offset = fused.offset;
     job->packed_offset = fused.packed_offset;
 }
@@ -141,14 +152,19 @@ static void describe_gradients(const call_source *from, kernel_call *call) {
     describe_finish(from, &args->finish);
     args->spaces = spaces_of(from);
     args->job_count = 0;
+    bool huge = gradients_are_huge(&from->plan->program, launch_op(from->plan, from->launch), from->launch->op_count,
+                                   from->target);
     FOR_OPS (o, from->plan, from->launch) {
         if (o->kind == OP_OUTER) add_gradient_job(from, args, o->in[0], o->in[1], o->out[0]);
-        if (o->kind == OP_COLUMN_SUMS || (o->kind == OP_OUTER && o->out[1]))
+        if (o->kind == OP_OUTER && huge)
+            args->jobs[args->job_count - 1].bias = address_of(from, o->out[1]);
+        else if (o->kind == OP_COLUMN_SUMS || (o->kind == OP_OUTER && o->out[1]))
             add_gradient_job(from, args, 0, o->in[0], o->out[o->kind == OP_OUTER]);
     }
     for (int i = 0; i < args->job_count; i++) inner = larger(inner, divide_up(args->jobs[i].rows, args->jobs[i].parts));
     int64_t processors = from->target->processors;
-    tile_size size = count_gradient_blocks(args, TILE_MEDIUM) <= processors     ? TILE_MEDIUM
+    tile_size size = huge                                                       ? TILE_HUGE
+                     : count_gradient_blocks(args, TILE_MEDIUM) <= processors   ? TILE_MEDIUM
                      : count_gradient_blocks(args, TILE_WIDE) <= 2 * processors ? TILE_WIDE
                                                                                 : TILE_LARGE;
     call->blocks = count_gradient_blocks(args, size) + args->finish.is_wanted;
@@ -161,13 +177,27 @@ static void describe_collect(const call_source *from, kernel_call *call) {
     args->job_count = 0;
     FOR_OPS (o, from->plan, from->launch) {
         const value *terms = value_in(from, o->in[0]);
+        int64_t all_parts = terms->parts + (o->in[1] ? value_in(from, o->in[1])->parts : 0);
         args->jobs[args->job_count] =
-            (collect_job){address_of(from, o->in[0]),     address_of(from, o->in[1]), address_of(from, o->out[0]),
-                          (int32_t)terms->rows,           (int32_t)terms->cols,       (int32_t)terms->parts,
-                          o->variant != COLLECT_UNCHECKED};
-        call->blocks += divide_up(terms->rows * terms->stride / 4,
-                                  BLOCK_THREADS / (terms->parts >= COLLECT_LANES ? COLLECT_LANES : 1));
+            (collect_job){address_of(from, o->in[0]), address_of(from, o->in[1]),     address_of(from, o->out[0]),
+                          (int32_t)terms->rows,       (int32_t)terms->cols,           (int32_t)terms->parts,
+                          all_parts & 0x3fffffff,     o->variant != COLLECT_UNCHECKED};
+        call->blocks += divide_up(terms->rows * terms->stride / 4, BLOCK_THREADS / collect_lanes(all_parts));
         args->block_ends[args->job_count++] = (int32_t)call->blocks;
+    }
+}
+
+static void describe_squares(const call_source *from, kernel_call *call) {
+    squares_args *args = &call->args.squares;
+    int64_t pieces = 0;
+    call->kernel = squares_kernel_for(from->target->narrow);
+    call->blocks = SQUARE_PARTS;
+    args->job_count = 0;
+    args->adds = launch_op(from->plan, from->launch)->index > 0;
+    FOR_OPS (o, from->plan, from->launch) {
+        int64_t quads = value_in(from, o->in[0])->rows * value_in(from, o->in[0])->stride / 4;
+        args->jobs[args->job_count] = (squares_job){address_of(from, o->in[0]), (int32_t)quads};
+        args->piece_ends[args->job_count++] = (int32_t)(pieces += divide_up(quads, BLOCK_THREADS));
     }
 }
 
@@ -182,7 +212,7 @@ static void describe_update(const call_source *from, kernel_call *call) {
         int64_t quads = value_in(from, o->out[0])->rows * value_in(from, o->out[0])->stride / 4;
         args->jobs[args->job_count] = (update_job){address_of(from, o->in[0]), target_of(from, o), (int32_t)quads,
                                                    (int32_t)value_in(from, o->out[0])->cols, o->scalar[0]};
-        call->blocks += divide_up(quads, BLOCK_THREADS);
+        call->blocks += divide_up(quads, (int64_t)BLOCK_THREADS * UPDATE_QUADS);
         args->block_ends[args->job_count++] = (int32_t)call->blocks;
     }
     call->blocks += args->finish.is_wanted;
@@ -202,6 +232,9 @@ void describe_call(const call_source *from, kernel_call *call) {
     case LAUNCH_IMAGE: describe_image_op(from, call); break;
     case LAUNCH_COEFFICIENTS: describe_coefficients(from, call); break;
     case LAUNCH_CONV_GRADIENTS: describe_conv_gradients(from, call); break;
+    case LAUNCH_ATTENTION: describe_attention(from, call); break;
+    case LAUNCH_ROW_SUMS: describe_row_sums(from, call); break;
+    case LAUNCH_SQUARES: describe_squares(from, call); break;
     case LAUNCH_LIBRARY: break;
     }
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/image_arguments.h"
+#include "kernels/cuda/sequence_arguments.h"
 #include "plan/run.h"
 
 typedef struct {
@@ -21,7 +22,10 @@ typedef struct {
         window_args window;
         norm_args norm;
         coefficients_args coefficients;
-        char most[4096]; /* that every driver takes */
+        squares_args squares;
+        attention_args attention;
+        row_sums_args row_sums;
+        char most[8192];
     } args;
 } kernel_call;
 
@@ -39,6 +43,8 @@ typedef struct {
 void describe_call(const call_source *from, kernel_call *call);
 void describe_chain(const call_source *from, kernel_call *call);
 
+void describe_attention(const call_source *from, kernel_call *call);
+void describe_row_sums(const call_source *from, kernel_call *call);
 void describe_conv(const call_source *from, kernel_call *call);
 void describe_conv_gradients(const call_source *from, kernel_call *call);
 void describe_image_op(const call_source *from, kernel_call *call);

@@ -1,8 +1,10 @@
 // The chain kernel. Each block fetches a tile of rows into shared memory, takes it through a list of row ops, and
 // writes out what later launches need. A single op is a chain too.
 #include "kernels/cuda/chain_moves.cuh"
-#include "kernels/cuda/chain_product.cuh"
+#include "kernels/cuda/chain_row_norm.cuh"
 #include "kernels/cuda/chain_scores.cuh"
+#include "kernels/cuda/chain_sequence.cuh"
+#include "kernels/cuda/chain_stream.cuh"
 #include "kernels/cuda/chain_transfer.cuh"
 #include "kernels/formulas/random.h"
 
@@ -74,7 +76,10 @@ template <class T, class Tile> DEVICE void plain_step(const Tile &tile, const ch
     case OP_RANDOM: return random_step<T>(tile, step);
     case OP_MAP: return map_step<T>(tile, step);
     case OP_DROPOUT: return dropout_step<T>(tile, step);
-    default: return columns_step<T>(tile, step);
+    case OP_COLUMNS: return columns_step<T>(tile, step);
+    case OP_ROW_NORM: return row_norm_step<T>(tile, step);
+    case OP_ROW_NORM_SLOPE: return row_norm_slope_step<T>(tile, step);
+    default: return sequence_step<T>(tile, step);
     }
 }
 
@@ -96,6 +101,15 @@ template <class T, class Tile> DEVICE void step_among_products(const Tile &tile,
     rare_step<T>(tile, step);
 }
 
+template <class T, class Tile>
+DEVICE void step_among_streams(const Tile &tile, const chain_step &step, WeightStream<T> &stream) {
+    if (step.kind == OP_PRODUCT) return streamed_product_step(tile, step, stream);
+    if (step.kind == OP_ROW_NORM) return row_norm_step<T>(tile, step);
+    if (step.kind == OP_ROW_NORM_SLOPE) return row_norm_slope_step<T>(tile, step);
+    if (step.kind == OP_HEAD_DOTS) return head_dots_step<T>(tile, step);
+    rare_step<T>(tile, step);
+}
+
 // The first read of each line of the arguments is slow, so it had better not happen between two steps.
 DEVICE void touch_arguments(const chain_args &args) {
     const auto *words = reinterpret_cast<const uint32_t *>(&args);
@@ -108,7 +122,7 @@ DEVICE void touch_arguments(const chain_args &args) {
 }
 
 // With products, the bound leaves room on a multiprocessor for a block of the kernel before.
-template <class T, bool ON_CHIP, bool PRODUCTS>
+template <class T, bool ON_CHIP, bool PRODUCTS, bool STREAMS = false>
 __global__ void __launch_bounds__(PRODUCTS ? MAX_CHAIN_THREADS + 128 : BLOCK_THREADS,
                                   sizeof(T) == 8 || PRODUCTS ? 1 : 4)
     chain_kernel(const __grid_constant__ chain_args args) {
@@ -119,7 +133,9 @@ __global__ void __launch_bounds__(PRODUCTS ? MAX_CHAIN_THREADS + 128 : BLOCK_THR
     int first_row = blockIdx.x * args.tile_rows;
     ChainTile<T, ON_CHIP> tile{args, samples, clock, first_row, min(args.tile_rows, args.rows - first_row)};
     run_clock now = clock_of(args.run);
+    WeightStream<T> stream{args, tile.shared};
     if (ON_CHIP) fetch(tile, FETCH_EARLY);
+    if (STREAMS && args.streams_early) stream.start();
     if (threadIdx.x == 0) clock = now;
     if (tile.own_row() < tile.rows && args.rows_per_sample)
         samples[tile.own_row()] = sample_of_row(args.order, now, first_row + tile.own_row(), args.rows_per_sample);
@@ -131,7 +147,9 @@ __global__ void __launch_bounds__(PRODUCTS ? MAX_CHAIN_THREADS + 128 : BLOCK_THR
             const chain_step step = in_registers(args.steps[index]);
             if (!step.skips_barrier) __syncthreads();
             stamp(args.run, 3 + index);
-            if constexpr (PRODUCTS)
+            if constexpr (STREAMS)
+                step_among_streams<T>(tile, step, stream);
+            else if constexpr (PRODUCTS)
                 step_among_products<T>(tile, step);
             else
                 plain_step<T>(tile, step);
@@ -139,6 +157,7 @@ __global__ void __launch_bounds__(PRODUCTS ? MAX_CHAIN_THREADS + 128 : BLOCK_THR
         if (has_waited) break;
         wait_for_previous(args.run);
         if (ON_CHIP) fetch(tile, FETCH);
+        if (STREAMS && !args.streams_early) stream.start();
         commit_copies();
         wait_for_copies<0>();
     }
@@ -156,4 +175,9 @@ kernel_choice chain_kernel_for(wick_type narrow, bool on_chip, bool has_products
                       : on_chip    ? chain_kernel<T, true, false>
                                    : chain_kernel<T, false, false>);
     });
+}
+
+kernel_choice streaming_chain_kernel_for(wick_type narrow) {
+    return for_type(narrow,
+                    [](auto type) { return choose(chain_kernel<decltype(type), true, true, sizeof(type) < 8>); });
 }

@@ -76,16 +76,31 @@ static void add_moves(chain_builder *b, move_phase phase) {
 
 static int add_buffer(chain_builder *b, const op *o) {
     b->args->buffers[b->buffer_count] = buffer_of(b->from, o);
-    if (o->kind == OP_LOAD) b->args->rows_per_sample = b->args->buffers[b->buffer_count].rows_per_sample;
+    if (o->kind == OP_LOAD || o->variant) b->args->rows_per_sample = b->args->buffers[b->buffer_count].rows_per_sample;
     return b->buffer_count++;
 }
 
-static void set_operand(chain_builder *b, chain_step *step, int index, value_id x) {
+static void add_streamed(chain_builder *b, const op *o) {
+    chain_args *args = b->args;
+    operand_args weights = operand_of(b->from, o->in[1]);
+    args->streams_early &= weights.is_early != 0;
+    args->streamed[args->streamed_count++] =
+        (streamed_weights){weights, (int32_t)value_of(b->program, o->out[0])->cols,
+                           (int32_t)value_of(b->program, o->in[0])->cols, o->transposed};
+}
+
+static void set_operand(chain_builder *b, const op *o, chain_step *step, int index, value_id x) {
     if (!x) return;
-    const slot *s = plan_slot(b->from->plan, b->from->launch, x);
+    if (o->kind == OP_PRODUCT && index == 1 && b->from->launch->stream_stages) {
+        add_streamed(b, o);
+        return;
+    }
+    const slot *s = op_reaches_across(o, index) ? NULL : plan_slot(b->from->plan, b->from->launch, x);
     step->present |= (uint8_t)(1 << index);
     step->narrow |= (uint8_t)((wick_type_size(value_of(b->program, x)->type) == 2) << index);
     step->operands[index] = s ? slot_args_of(s) : (slot_args){.at = (uint16_t)(add_move(b, x) - b->args->moves)};
+    if (op_reaches_across(o, index))
+        b->args->moves[b->move_count - 1].row_bytes = (int32_t)value_row_bytes(value_of(b->program, x));
     if (s && s->whole && !(step->kind == OP_PRODUCT && index == 1)) step->operands[index].row_pieces = 0;
 }
 
@@ -124,9 +139,16 @@ static void add_step(chain_builder *b, const op *o) {
         step->reciprocal = reciprocal_of(step->groups);
         if (op_is_loss(o) && round_up(in->cols, 16) == 2 << step->shift) step->form = SHORT_LOSS;
         if (o->kind == OP_LOAD && step->holds_integers) step->form = LABELS;
+        if (o->kind == OP_ROW_NORM || o->kind == OP_ROW_NORM_SLOPE)
+            step->shift = step->groups >= 64 ? 5 : step->groups >= 16 ? 4 : 3;
+        /* These have no other use for their operand's width. */
+        if (o->kind == OP_GATHER) step->in_cols = (int32_t)value_of(b->program, o->in[1])->rows;
+        if (o->kind == OP_ROTARY) step->in_cols = o->variant;
+        if (o->kind == OP_MASK) step->in_cols = (int32_t)o->scalar[0];
+        if (o->kind == OP_POSITIONS) step->in_cols = (int32_t)o->scalar[0];
     }
-    for (int i = 0; i < ROW_OP_INPUTS; i++) set_operand(b, step, i, i == 1 && !o->in[1] ? o->in[0] : o->in[i]);
-    for (int i = 0; i < ROW_OP_OUTPUTS; i++) set_operand(b, step, ROW_OP_INPUTS + i, o->out[i]);
+    for (int i = 0; i < ROW_OP_INPUTS; i++) set_operand(b, o, step, i, i == 1 && !o->in[1] ? o->in[0] : o->in[i]);
+    for (int i = 0; i < ROW_OP_OUTPUTS; i++) set_operand(b, o, step, ROW_OP_INPUTS + i, o->out[i]);
 }
 
 /* In a step of three launches, the other two get ready while the chain runs, which slows it by a quarter where they
@@ -149,7 +171,10 @@ void describe_chain(const call_source *from, kernel_call *call) {
     args->order = from->run->order;
     args->rows = (int32_t)op_rows(b.program, ops);
     args->tile_rows = l->tile_rows;
-    args->rows_per_sample = args->step_count = 0;
+    args->rows_per_sample = args->step_count = args->streamed_count = 0;
+    args->stream_stages = l->stream_stages;
+    args->stream_offset = l->stream_offset;
+    args->streams_early = true;
     for (move_phase phase = 0; phase < MOVE_PHASES; phase++) add_moves(&b, phase);
     for (int i = 0; i < l->op_count; i++)
         if (l->early_ops >> i & 1) add_step(&b, &ops[i]);
@@ -158,7 +183,8 @@ void describe_chain(const call_source *from, kernel_call *call) {
         if (!(l->early_ops >> i & 1)) add_step(&b, &ops[i]);
     /* A label is loaded by the thread that found its sample. */
     if (args->early_steps) args->steps[0].skips_barrier = args->steps[0].holds_integers;
-    call->kernel = chain_kernel_for(from->target->narrow, l->slot_count > 0, has_products);
+    call->kernel = l->stream_stages ? streaming_chain_kernel_for(from->target->narrow)
+                                    : chain_kernel_for(from->target->narrow, l->slot_count > 0, has_products);
     call->kernel.shared_bytes =
         wants_processors_to_itself(from) ? (int)from->target->shared_bytes - CHAIN_FIXED_BYTES : l->shared_bytes;
     call->blocks = divide_up(args->rows, l->tile_rows);

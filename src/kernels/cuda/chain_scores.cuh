@@ -3,11 +3,7 @@
 
 #include "kernels/cuda/chain_tile.cuh"
 #include "kernels/formulas/losses.h"
-
-static __device__ __noinline__ void report_label(const run_args &run, int node, int32_t label) {
-    raise_to(&run.state->bad_label, label_report(node, label));
-    raise_alarm(run, ALARM_BAD_LABEL);
-}
+#include "kernels/formulas/sampling.h"
 
 // Kahan's summation. In a long row, a lane would otherwise round thousands of like terms the same way.
 template <class E> struct CarefulSum {
@@ -109,6 +105,7 @@ template <class T, bool SHORT, class Tile> struct RowLanes {
         put(1, loss);
 
         E scale = scalar_of<E>(step.scalar, 0);
+        if (tile.has_in(step, 3)) scale /= pair(3, 0)[0];
         return gradient_scale(loss, tile.has_in(step, 2) ? scale * pair(2, 0)[0] : scale);
     }
 
@@ -117,11 +114,12 @@ template <class T, bool SHORT, class Tile> struct RowLanes {
         bool valid = uint32_t(label) < uint32_t(step.in_cols);
         E scored = tile.in(step, 0).template read<1>(row, valid ? label : 0)[0], largest = peak(),
           terms = total(largest, best);
-        E loss = cross_entropy_value(scored, largest, terms) + (valid ? 0 : E(NAN)), scale = settle_loss(loss),
-          share = 1 / terms;
-        put(2, best == label && !isnan(loss));
+        bool counts = !step.variant || label != int32_t(scalar_of<E>(step.scalar, 1));
+        E loss = counts ? cross_entropy_value(scored, largest, terms) + (valid ? 0 : E(NAN)) : 0,
+          scale = settle_loss(loss), share = 1 / terms;
+        put(2, counts && best == label && !isnan(loss));
         produce<0>([&](int col, E x, E) {
-            return scale * cross_entropy_slope(softmax_term(x, largest) * share, col == label);
+            return counts ? scale * cross_entropy_slope(softmax_term(x, largest) * share, col == label) : 0;
         });
         report(loss, !valid, label);
     }
@@ -140,10 +138,32 @@ template <class T, bool SHORT, class Tile> struct RowLanes {
         produce<1>([&](int, E gradient, E probability) { return softmax_slope(gradient, probability, dot); });
     }
 
+    DEVICE void sample_row() const {
+        rank_search search = rank_search_for(step.index, step.in_cols);
+        while (search.bit) { // the warp's rows are all the one that there is, so its lanes agree
+            int above = 0;
+            scan<0>([&](int, bool counts, E x, E) {
+                above += counts && score_rank(float(x)) >= (search.least | search.bit);
+            });
+            narrow_search(&search, step.index, sum_across_lanes(above, step.shift));
+        }
+        E own = -INFINITY;
+        int best = 0;
+        scan<0>([&](int col, bool counts, E x, E) {
+            if (!counts || score_rank(float(x)) < search.least) return;
+            E noisy = noisy_score(x, scalar_of<E>(step.scalar, 0), &tile.clock, col);
+            if (noisy > own) own = noisy, best = col;
+        });
+        E largest = across_lanes(own, step.shift, [](E a, E b) { return fmax(a, b); });
+        best = across_lanes(own == largest ? best : INT32_MAX, step.shift, [](int a, int b) { return min(a, b); });
+        if (leads()) tile.out(step, 0).integer(row) = best;
+    }
+
     DEVICE void run() const {
         if (step.kind == OP_CROSS_ENTROPY) return cross_entropy_row();
         if (SHORT || step.kind == OP_POINT_LOSS) return point_loss_row();
         if (step.kind == OP_SOFTMAX_SLOPE) return softmax_slope_row();
+        if (step.kind == OP_SAMPLE) return sample_row();
         int best;
         E largest = peak(), terms = total(largest, best);
         if (step.kind == OP_SOFTMAX)

@@ -45,6 +45,12 @@ template <class T, bool ON_CHIP> struct ChainTile {
     }
     DEVICE TileValue<T> out(const chain_step &step, int i) const { return in(step, ROW_OP_INPUTS + i); }
 
+    // All rows of an operand that stays in memory.
+    DEVICE place whole(const chain_step &step, int i) const {
+        const move &m = args.moves[step.operands[i].at];
+        return {m.memory, m.row_bytes, sizeof(T) == 2 && step.narrow >> i & 1};
+    }
+
     // Calls visit(row, col) for each group of eight columns.
     template <class Visit> DEVICE void for_groups(const chain_step &step, Visit visit) const {
 #pragma unroll 1

@@ -30,8 +30,11 @@ template <class T, class Tile> DEVICE void store_step(const Tile &tile, const ch
     auto from = tile.in(step, 0);
     tile.for_groups(step, [&](int row, int col) {
         int index = tile.first_row + row, count = step.in_cols - col;
-        char *to = buffer_row(buffer, buffer.rows_per_sample == 1 ? index : index / buffer.rows_per_sample, index,
-                              step.in_cols);
+        char *to = buffer_row(buffer,
+                              step.variant                  ? tile.samples[row]
+                              : buffer.rows_per_sample == 1 ? index
+                                                            : index / buffer.rows_per_sample,
+                              index, step.in_cols);
         if (step.holds_integers) return write_element(to, buffer.type, 0, from.integer(row));
         Reals<T, 8> values = from.template read<8>(row, col);
         if (buffer.type == WICK_FLOAT32 && buffer.is_aligned && count >= 8)

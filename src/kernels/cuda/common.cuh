@@ -63,6 +63,11 @@ static __device__ __noinline__ void raise_alarm(const run_args &run, alarm_level
     raise_to(&run.state->alarm, alarm_tag(clock_of(run).run, level));
 }
 
+static __device__ __noinline__ void report_label(const run_args &run, int node, int32_t label) {
+    raise_to(&run.state->bad_label, label_report(node, label));
+    raise_alarm(run, ALARM_BAD_LABEL);
+}
+
 DEVICE uint64_t read_alarm(const run_args &run) { return *static_cast<volatile uint64_t *>(&run.state->alarm); }
 
 template <class E, int N> struct alignas(sizeof(E) * N < 16 ? sizeof(E) * N : 16) Vector {
@@ -166,4 +171,21 @@ DEVICE JobBlock find_job(const int32_t *block_ends, int block) {
     int job = 0;
     while (block >= block_ends[job]) job++;
     return {job, block - (job ? block_ends[job - 1] : 0)};
+}
+
+// The same among many jobs.
+DEVICE JobBlock search_job(const int32_t *block_ends, int count, int block) {
+    int job = 0;
+    UNROLLED_FOR (int step = MAX_TENSOR_JOBS / 2; step; step /= 2)
+        if (job + step < count && block >= block_ends[job + step - 1]) job += step;
+    return {job, block - (job ? block_ends[job - 1] : 0)};
+}
+
+// Every thread gets the sum. A kernel may call it once.
+DEVICE double sum_over_block(double own) {
+    __shared__ double partial[BLOCK_THREADS / 32];
+    own = sum_across_lanes(own, 5);
+    if (lane_index() == 0) partial[warp_index()] = own;
+    __syncthreads();
+    return sum_across_lanes(partial[lane_index() % 8], 3);
 }

@@ -91,10 +91,38 @@ template <class T> DEVICE void sum_columns(const run_args &run, const gradient_j
     if (!isfinite(total)) raise_alarm(run, ALARM_NOT_FINITE);
 }
 
-template <class T> constexpr int BLOCKS_AT_ONCE = sizeof(T) == 8 ? 1 : 2;
+template <class T, tile_size SIZE>
+constexpr int BLOCKS_AT_ONCE = sizeof(T) == 8 || (sizeof(T) == 4 && SIZE == TILE_HUGE) ? 1 : 2;
+
+// A huge tile would be wasted on a column of ones, so the first across also sums its left operand's columns.
+template <class T>
+DEVICE void run_with_bias(const run_args &run, const gradient_job &job, const GradientTile<T, TILE_HUGE> &tile) {
+    using Left = typename GradientTile<T, TILE_HUGE>::Block::A;
+    constexpr int N = 16 / sizeof(T);
+    __shared__ Vector<Real<T>, N> partial[BLOCK_THREADS];
+    bool sums_bias = job.bias && !tile.first_col;
+    Vector<Real<T>, N> own = {};
+    tile.block.run([&](const char *stage) {
+        if (!sums_bias) return;
+        UNROLLED_FOR (int row = 0; row < Left::ROWS; row += Left::ROWS_AT_ONCE) {
+            auto piece = convert<Real<T>>(load<T, N>(stage + Left::own_offset(row)));
+            UNROLLED_FOR (int i = 0; i < N; i++) own[i] += piece[i];
+        }
+    });
+    if (!sums_bias) return;
+    partial[threadIdx.x] = own;
+    __syncthreads();
+    if (threadIdx.x >= min(HUGE_TILE, job.a_cols - tile.first_row)) return;
+    Real<T> total = 0;
+    UNROLLED_FOR (int row = 0; row < Left::ROWS_AT_ONCE; row++)
+        total += partial[row * Left::PIECES + threadIdx.x / N][threadIdx.x % N];
+    reinterpret_cast<Real<T> *>(
+        job.bias)[tile.part * round_to(job.a_cols, ROW_ALIGNMENT) + tile.first_row + threadIdx.x] = total;
+    if (!isfinite(total)) raise_alarm(run, ALARM_NOT_FINITE);
+}
 
 template <class T, tile_size SIZE>
-__global__ void __launch_bounds__(BLOCK_THREADS, BLOCKS_AT_ONCE<T>)
+__global__ void __launch_bounds__(BLOCK_THREADS, (BLOCKS_AT_ONCE<T, SIZE>))
     store_gradients(const __grid_constant__ gradients_args args) {
     begin_kernel(args.run);
     JobBlock own = find_job(args.block_ends, blockIdx.x);
@@ -104,7 +132,10 @@ __global__ void __launch_bounds__(BLOCK_THREADS, BLOCKS_AT_ONCE<T>)
     tile.block.start_early();
     wait_for_previous(args.run);
     tile.block.start_late();
-    tile.block.run();
+    if constexpr (SIZE == TILE_HUGE)
+        run_with_bias(args.run, job, tile);
+    else
+        tile.block.run();
     bool finite = true;
     tile.for_quads([&](int quad, int64_t index) {
         store(job.stored + index * sizeof(Real<T>), tile.gradient(quad));
@@ -138,14 +169,14 @@ template <class T, tile_size SIZE, bool CHECKED> DEVICE void apply_tile(const gr
     run_clock clock = clock_of(args.run);
     JobBlock own = find_job(args.block_ends, blockIdx.x - 1);
     const gradient_job &job = args.jobs[own.job];
-    const update_target target = {job.offset, job.packed_offset, job.optimizer};
+    const update_target target = {job.offset, job.packed_offset, job.optimizer, job.flags};
     GradientTile<T, SIZE> tile(job, own.block);
     Weights<T, 4> weights[tile.QUADS];
     Rule<Real<T>> rule;
     auto fetch = [&](int quad, int64_t index) { weights[quad].fetch(args.spaces, target, index); };
     tile.block.start_early();
     if (tile.QUADS <= 2) tile.for_quads(fetch);
-    rule.prepare(args.run, target.optimizer, clock.step);
+    rule.prepare(args.run, target, clock.step);
 
     wait_for_previous(args.run);
     tile.block.start_late();
@@ -168,7 +199,7 @@ template <class T, tile_size SIZE> __device__ __noinline__ void apply_if_finite(
 }
 
 template <class T, tile_size SIZE>
-__global__ void __launch_bounds__(BLOCK_THREADS, BLOCKS_AT_ONCE<T>)
+__global__ void __launch_bounds__(BLOCK_THREADS, (BLOCKS_AT_ONCE<T, SIZE>))
     apply_gradients(const __grid_constant__ gradients_args args) {
     begin_kernel(args.run);
     if (blockIdx.x) return apply_tile<T, SIZE, false>(args);
@@ -185,6 +216,10 @@ template <class T, tile_size SIZE> static kernel_choice choose_gradients(bool is
 kernel_choice gradients_kernel_for(wick_type narrow, tile_size size, bool is_fused, int64_t inner) {
     return for_type(narrow, [&](auto type) {
         using T = decltype(type);
+        if constexpr (sizeof(T) < 8)
+            if (size == TILE_HUGE)
+                return choose(store_gradients<T, TILE_HUGE>,
+                              BlockProduct<T, TILE_HUGE, true, true>::shared_bytes(inner));
         if (size == TILE_WIDE) return choose_gradients<T, TILE_WIDE>(is_fused, inner);
         return size == TILE_LARGE ? choose_gradients<T, TILE_LARGE>(is_fused, inner)
                                   : choose_gradients<T, TILE_MEDIUM>(is_fused, inner);

@@ -26,6 +26,19 @@ template <class T, int N> DEVICE Reals<T, N> read(const place &p, int row, int c
     return read_row<T, N>(p.data + int64_t(row) * p.row_bytes, p.is_narrow, col);
 }
 
+// Reads every `step`th row with all loads in flight together. Those from `end` on repeat the last.
+template <class T, int N, int COUNT>
+DEVICE void read_rows(const place &p, int first, int step, int end, int col, Reals<T, N> (&values)[COUNT]) {
+    auto read_all = [&](bool is_narrow) {
+        UNROLLED_FOR (int i = 0; i < COUNT; i++)
+            values[i] = read_row<T, N>(p.data + int64_t(min(first + i * step, end - 1)) * p.row_bytes, is_narrow, col);
+    };
+    if (p.is_narrow)
+        read_all(true);
+    else
+        read_all(false);
+}
+
 // Writes, with zeros beyond the row's `cols`.
 template <class T, int N>
 DEVICE void write(const run_args &run, const place &p, int row, int col, int cols, Reals<T, N> values) {
@@ -60,6 +73,7 @@ __device__ __noinline__ Vector<E, N> apply_any(int f, Vector<E, N> a, Vector<E, 
 template <class E, int N>
 DEVICE Vector<E, N> apply(int f, const Vector<E, N> &a, const Vector<E, N> &b, const scalar_pair &scalar) {
     if (f == FN_COPY) return a;
+    if (f == FN_ADD) return apply_each<FN_ADD>(a, b, E(0), E(0));
     if (f == FN_RELU) return apply_each<FN_RELU>(a, b, E(0), E(0));
     if (f == FN_RELU_SLOPE) return apply_each<FN_RELU_SLOPE>(a, b, E(0), E(0));
     return apply_any(f, a, b, scalar_of<E>(scalar, 0), scalar_of<E>(scalar, 1));

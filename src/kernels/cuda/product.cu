@@ -68,10 +68,14 @@ template <class T> struct OperandLoader {
 };
 
 template <class T, tile_size SIZE, bool TRANSPOSED, bool LOADS = false>
-__global__ void __launch_bounds__(BLOCK_THREADS, SIZE == TILE_SMALL && sizeof(T) < 8 ? 4 : 1)
+__global__ void __launch_bounds__(BLOCK_THREADS, SIZE == TILE_SMALL && sizeof(T) < 8   ? 4
+                                                 : SIZE == TILE_HUGE && sizeof(T) == 2 ? 2
+                                                                                       : 1)
     product_kernel(const __grid_constant__ product_args args) {
     using Block = BlockProduct<T, SIZE, false, !TRANSPOSED>;
-    constexpr int N = Block::WIDTH / 8, GROUPS = Block::WIDTH / N; // values for each thread at a time
+    // A thread takes N values in each of a few rows.
+    constexpr int N = SIZE == TILE_HUGE ? 8 : Block::WIDTH / 8, GROUPS = Block::WIDTH / N,
+                  ROW_STEP = BLOCK_THREADS / GROUPS, AT_ONCE = SIZE == TILE_HUGE ? 4 : 1;
     begin_kernel(args.run);
     int across = (args.cols + Block::WIDTH - 1) / Block::WIDTH;
     int part = SIZE == TILE_SMALL ? 0 : quotient(blockIdx.x, args.tiles), index = blockIdx.x - part * args.tiles,
@@ -89,18 +93,33 @@ __global__ void __launch_bounds__(BLOCK_THREADS, SIZE == TILE_SMALL && sizeof(T)
     if constexpr (LOADS) loader.keep(first_col / Block::WIDTH, across);
     int tile_col = threadIdx.x % GROUPS * N, col = first_col + tile_col;
     Reals<T, N> bias = {};
-    if (args.bias.data && col < args.cols) bias = read_row<T, N>(args.bias.data, false, col);
+    auto load_bias = [&] {
+        if (args.bias.data && col < args.cols) bias = read_row<T, N>(args.bias.data, false, col);
+    };
+    auto exists = [&](int tile_row) {
+        return tile_row < Block::WIDTH && first_row + tile_row < args.rows && col < args.cols;
+    };
+    if (SIZE != TILE_HUGE) load_bias();
+    if (int half = threadIdx.x % 2 * 64;
+        SIZE == TILE_HUGE && args.other.data && first_row + threadIdx.x / 2 < args.rows && first_col + half < args.cols)
+        prefetch_to_cache(args.other.data + int64_t(first_row + threadIdx.x / 2) * args.other.row_bytes +
+                          (first_col + half) * sizeof(T));
     block.run();
     stamp(args.run, 3);
-    for (int tile_row = threadIdx.x / GROUPS; tile_row < Block::WIDTH; tile_row += BLOCK_THREADS / GROUPS) {
-        int row = first_row + tile_row;
-        if (row >= args.rows || col >= args.cols) break;
-        Reals<T, N> other = {}, sums = block.template sums<N>(tile_row, tile_col);
-        if (args.other.data) other = read<T, N>(args.other, row, col);
-        UNROLLED_FOR (int i = 0; i < N; i++) sums[i] += bias[i];
-        if (args.bare.data) write<T>(args.run, args.bare, row, col, args.cols, sums);
-        write<T>(args.run, args.out, part * args.rows + row, col, args.cols,
-                 apply(args.function, sums, other, args.scalar));
+    if (SIZE == TILE_HUGE) load_bias();
+#pragma unroll 1
+    for (int first = threadIdx.x / GROUPS; exists(first); first += AT_ONCE * ROW_STEP) {
+        Reals<T, N> others[AT_ONCE] = {};
+        if (args.other.data) read_rows<T>(args.other, first_row + first, ROW_STEP, args.rows, col, others);
+        UNROLLED_FOR (int at = 0; at < AT_ONCE; at++) {
+            int tile_row = first + at * ROW_STEP, row = first_row + tile_row;
+            if (at && !exists(tile_row)) break;
+            Reals<T, N> sums = block.template sums<N>(tile_row, tile_col);
+            UNROLLED_FOR (int i = 0; i < N; i++) sums[i] += bias[i];
+            if (args.bare.data) write<T>(args.run, args.bare, row, col, args.cols, sums);
+            write<T>(args.run, args.out, part * args.rows + row, col, args.cols,
+                     apply(args.function, sums, others[at], args.scalar));
+        }
     }
     stamp(args.run, 4);
 }
@@ -114,6 +133,8 @@ template <class T, tile_size SIZE> static kernel_choice choose_product(bool tran
 kernel_choice product_kernel_for(wick_type narrow, tile_size size, bool transposed, int64_t inner) {
     return for_type(narrow, [&](auto type) {
         using T = decltype(type);
+        if constexpr (sizeof(T) < 8)
+            if (size == TILE_HUGE) return choose_product<T, TILE_HUGE>(transposed, inner);
         if (size == TILE_SMALL) return choose_product<T, TILE_SMALL>(transposed, inner);
         return size == TILE_MEDIUM ? choose_product<T, TILE_MEDIUM>(transposed, inner)
                                    : choose_product<T, TILE_LARGE>(transposed, inner);

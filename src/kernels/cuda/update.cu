@@ -6,24 +6,24 @@ __global__ void __launch_bounds__(BLOCK_THREADS) collect_kernel(const __grid_con
     constexpr int AT_ONCE = 8;
     __shared__ Vector<E, 4> partial[BLOCK_THREADS];
     begin_kernel(args.run);
-    JobBlock own = find_job(args.block_ends, blockIdx.x);
+    JobBlock own = search_job(args.block_ends, args.job_count, blockIdx.x);
     const collect_job &job = args.jobs[own.job];
-    int lanes = job.parts >= COLLECT_LANES ? COLLECT_LANES : 1, width = BLOCK_THREADS / lanes,
-        lane = threadIdx.x / width;
+    int lanes = collect_lanes(job.all_parts), width = BLOCK_THREADS / lanes, lane = threadIdx.x / width;
     int stride = round_to(job.cols, ROW_ALIGNMENT);
     int64_t size = int64_t(job.rows) * stride, index = (int64_t(own.block) * width + threadIdx.x % width) * 4;
+    const char *later_terms = job.before - (job.before ? job.parts * size * sizeof(E) : 0);
     Vector<E, 4> sum = {};
     auto add = [&](const Vector<E, 4> &term) {
         UNROLLED_FOR (int i = 0; i < 4; i++) sum[i] += term[i];
     };
     wait_for_previous(args.run);
-    if (index < size && job.before && !lane) sum = load<E, 4>(job.before + index * sizeof(E));
+
 #pragma unroll 1
-    for (int first = lane; first < (index < size ? job.parts : 0); first += AT_ONCE * lanes) {
+    for (int first = lane; first < (index < size ? job.all_parts : 0); first += AT_ONCE * lanes) {
         Vector<E, 4> terms[AT_ONCE] = {};
         UNROLLED_FOR (int i = 0; i < AT_ONCE; i++)
-            if (first + i * lanes < job.parts)
-                terms[i] = load<E, 4>(job.terms + ((first + i * lanes) * size + index) * sizeof(E));
+            if (int part = first + i * lanes; part < job.all_parts)
+                terms[i] = load<E, 4>((part < job.parts ? job.terms : later_terms) + (part * size + index) * sizeof(E));
         UNROLLED_FOR (int i = 0; i < AT_ONCE; i++) add(terms[i]);
     }
     if (lanes > 1) {
@@ -38,39 +38,84 @@ __global__ void __launch_bounds__(BLOCK_THREADS) collect_kernel(const __grid_con
     stamp(args.run, 3);
 }
 
-template <class T>
-__global__ void __launch_bounds__(BLOCK_THREADS) update_kernel(const __grid_constant__ update_args args) {
+template <class E>
+__global__ void __launch_bounds__(BLOCK_THREADS) squares_kernel(const __grid_constant__ squares_args args) {
+    constexpr int AT_ONCE = 4;
+    begin_kernel(args.run);
+    int pieces = args.piece_ends[args.job_count - 1];
+    double sum = 0;
+    wait_for_previous(args.run);
+#pragma unroll 1
+    for (int first = blockIdx.x; first < pieces; first += AT_ONCE * SQUARE_PARTS) {
+        Vector<E, 4> values[AT_ONCE] = {};
+        UNROLLED_FOR (int i = 0; i < AT_ONCE; i++) {
+            JobBlock own = search_job(args.piece_ends, args.job_count, first + i * SQUARE_PARTS);
+            int64_t quad = int64_t(own.block) * BLOCK_THREADS + threadIdx.x;
+            if (quad < args.jobs[own.job].quads)
+                values[i] = load<E, 4>(args.jobs[own.job].gradient + quad * 4 * sizeof(E));
+        }
+        UNROLLED_FOR (int i = 0; i < AT_ONCE * 4; i++) sum += double(values[i / 4][i % 4]) * values[i / 4][i % 4];
+    }
+    sum = sum_over_block(sum);
+    double &total = args.run.state->squares[blockIdx.x];
+    if (threadIdx.x == 0) total = args.adds ? total + sum : sum;
+    stamp(args.run, 3);
+}
+
+// Calls visit(i, the index of its first value) for this thread's quads.
+template <class Visit> DEVICE void for_own_quads(const update_job &job, int block, Visit visit) {
+    UNROLLED_FOR (int i = 0; i < UPDATE_QUADS; i++)
+        if (int quad = (block * UPDATE_QUADS + i) * BLOCK_THREADS + threadIdx.x; quad < job.quads)
+            visit(i, int64_t(quad) * 4);
+}
+
+template <class T> DEVICE void update_block(const update_args &args, const update_job &job, int block) {
     using E = Real<T>;
+    static_assert(int(SQUARE_PARTS) == BLOCK_THREADS, "each thread reads one part");
+    run_clock clock = clock_of(args.run);
+    Weights<T, 4> weights[UPDATE_QUADS];
+    Vector<E, 4> gradients[UPDATE_QUADS];
+    Rule<E> rule;
+    for_own_quads(job, block, [&](int i, int64_t index) { weights[i].fetch(args.spaces, job.target, index); });
+    rule.prepare(args.run, job.target, clock.step);
+    wait_for_previous(args.run);
+    for_own_quads(job, block,
+                  [&](int i, int64_t index) { gradients[i] = load<E, 4>(job.gradient + index * sizeof(E)); });
+    uint64_t alarm = read_alarm(args.run);
+    if (job.target.flags & UPDATE_CLIPS)
+        clip_rule(args.run.state, job.target.optimizer, sum_over_block(args.run.state->squares[threadIdx.x]),
+                  rule.coefficients);
+    if (alarm_in(alarm, clock.run) >= ALARM_NOT_FINITE) return;
+    for_own_quads(job, block,
+                  [&](int i, int64_t index) { weights[i].update(args.spaces, job.target, index, rule, gradients[i]); });
+}
+
+template <class T> DEVICE void blend_or_pack(const update_args &args, const update_job &job, int block) {
+    using E = Real<T>;
+    uint64_t run = clock_of(args.run).run;
+    wait_for_previous(args.run);
+    for_own_quads(job, block, [&](int, int64_t index) {
+        char *place = args.spaces.weights + job.target.offset + index * sizeof(E);
+        Weights<T, 4> own{load<E, 4>(place)};
+        if (job.target.optimizer == ONLY_PACK) return own.pack(args.spaces, job.target, index);
+        auto latest = load<E, 4>(job.gradient + index * sizeof(E));
+        UNROLLED_FOR (int i = 0; i < 4; i++) blend(&own.weights[i], latest[i], E(job.share));
+        clear_from(own.weights, job.cols - int(index));
+        if (alarm_in(read_alarm(args.run), run) < ALARM_NOT_FINITE) store(place, own.weights);
+    });
+}
+
+template <class T>
+__global__ void __launch_bounds__(BLOCK_THREADS, sizeof(T) == 8 ? 1 : 2)
+    update_kernel(const __grid_constant__ update_args args) {
     begin_kernel(args.run);
     if (args.finish.is_wanted && blockIdx.x == 0)
-        return finish_run<E>(args.run, args.finish, [](alarm_level level) { return level; });
-    run_clock clock = clock_of(args.run);
-    JobBlock own = find_job(args.block_ends, blockIdx.x - args.finish.is_wanted);
-    const update_job &job = args.jobs[own.job];
-    int64_t quad = int64_t(own.block) * BLOCK_THREADS + threadIdx.x, index = quad * 4;
-    bool updates = job.target.optimizer >= 0;
-    Weights<T, 4> weights;
-    Rule<E> rule;
-    if (updates && quad < job.quads) {
-        weights.fetch(args.spaces, job.target, index);
-        rule.prepare(args.run, job.target.optimizer, clock.step);
-    }
-    wait_for_previous(args.run);
-    if (quad >= job.quads) return;
-    if (updates) {
-        auto gradient = load<E, 4>(job.gradient + index * sizeof(E));
-        if (alarm_in(read_alarm(args.run), clock.run) < ALARM_NOT_FINITE)
-            weights.update(args.spaces, job.target, index, rule, gradient);
-    } else if (job.target.optimizer == ONLY_BLEND) {
-        char *running = args.spaces.weights + job.target.offset + index * sizeof(E);
-        auto latest = load<E, 4>(job.gradient + index * sizeof(E)), blended = load<E, 4>(running);
-        UNROLLED_FOR (int i = 0; i < 4; i++) blend(&blended[i], latest[i], E(job.share));
-        clear_from(blended, job.cols - int(index));
-        if (alarm_in(read_alarm(args.run), clock.run) < ALARM_NOT_FINITE) store(running, blended);
-    } else {
-        weights.weights = load<E, 4>(args.spaces.weights + job.target.offset + index * sizeof(E));
-        weights.pack(args.spaces, job.target, index);
-    }
+        return finish_run<Real<T>>(args.run, args.finish, [](alarm_level level) { return level; });
+    JobBlock own = search_job(args.block_ends, args.job_count, blockIdx.x - args.finish.is_wanted);
+    if (args.jobs[own.job].target.optimizer >= 0)
+        update_block<T>(args, args.jobs[own.job], own.block);
+    else
+        blend_or_pack<T>(args, args.jobs[own.job], own.block);
     stamp(args.run, 3);
 }
 
@@ -78,6 +123,10 @@ __global__ void set_replay_clock(const run_args run) { run.state->replay_clock =
 
 kernel_choice collect_kernel_for(wick_type narrow) {
     return for_type(narrow, [](auto type) { return choose(collect_kernel<Real<decltype(type)>>); });
+}
+
+kernel_choice squares_kernel_for(wick_type narrow) {
+    return for_type(narrow, [](auto type) { return choose(squares_kernel<Real<decltype(type)>>); });
 }
 
 kernel_choice update_kernel_for(wick_type narrow) {

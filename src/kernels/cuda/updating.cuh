@@ -8,9 +8,9 @@ template <class E> struct Rule {
     wick_optimizer_kind kind;
     E coefficients[RULE_COEFFICIENTS];
 
-    DEVICE void prepare(const run_args &run, int optimizer, uint64_t step) {
-        kind = run.state->optimizers[optimizer].settings.kind;
-        prepare_rule(run.state, optimizer, step, coefficients);
+    DEVICE void prepare(const run_args &run, const update_target &target, uint64_t step) {
+        kind = run.state->optimizers[target.optimizer].settings.kind;
+        prepare_rule(run.state, target.optimizer, target.flags, step, coefficients);
     }
 };
 
@@ -53,15 +53,15 @@ template <class E, class Judge> DEVICE void finish_run(const run_args &run, cons
 #pragma unroll 1
     for (const tally_job *job = finish.tallies; job < finish.tallies + finish.count; job++) {
         E loss = 0, hits = 0;
+        double counted = job->counted ? double(*reinterpret_cast<const E *>(job->counted)) : job->all_rows;
 #pragma unroll 1
         for (int row = threadIdx.x; row < job->rows; row += BLOCK_THREADS) {
             E hit = job->hits ? reinterpret_cast<const E *>(job->hits)[row * ROW_ALIGNMENT] : 0;
             loss += reinterpret_cast<const E *>(job->losses)[row * ROW_ALIGNMENT] * E(job->weight);
             hits += hit;
         }
-        batch.loss += loss;
+        batch.loss += loss * count_rows(&batch, job == finish.tallies, job->hits, job->all_rows, counted);
         batch.hits += hits;
-        batch.labels += job->labels;
     }
     for_lane_distances(5, [&](int apart) {
         batch.loss += __shfl_xor_sync(~0u, batch.loss, apart);

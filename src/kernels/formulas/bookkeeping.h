@@ -12,6 +12,13 @@ PLAIN_FORMULA alarm_level alarm_in(uint64_t tag, uint64_t run) {
 
 PLAIN_FORMULA uint64_t label_report(int node, int32_t label) { return (uint64_t)node << 32 | (uint32_t)label; }
 
+/* Adds an OP_TALLY's rows, of which `counted` count, and returns the factor of their losses. */
+PLAIN_FORMULA double count_rows(tally *batch, bool is_first, bool has_labels, double rows, double counted) {
+    if (is_first) batch->weight = counted;
+    if (has_labels) batch->labels += counted;
+    return counted == rows ? 1 : counted > 0 ? rows / counted : 0;
+}
+
 /* `batch` holds the mean loss, and `before` the summary's tally so far. Returns whether there is a fault to report. */
 PLAIN_FORMULA bool record_run(device_state *state, run_summary summary, uint64_t step, alarm_level level, tally batch,
                               tally before) {
@@ -19,11 +26,13 @@ PLAIN_FORMULA bool record_run(device_state *state, run_summary summary, uint64_t
     bool faulty = level >= (evaluating ? ALARM_BAD_LABEL : ALARM_NOT_FINITE);
     if (summary.samples) {
         batch.samples = summary.samples;
-        batch.loss *= batch.samples;
-        if (!evaluating) state->tallies[TALLY_LAST] = batch;
+        if (!evaluating) {
+            tally last = {batch.loss, 1, batch.samples, batch.hits, batch.labels};
+            state->tallies[TALLY_LAST] = last;
+        }
         if (summary.tally != TALLY_LAST && !faulty) {
-            tally sum = {before.loss + batch.loss, before.samples + batch.samples, before.hits + batch.hits,
-                         before.labels + batch.labels};
+            tally sum = {before.loss + batch.loss * batch.weight, before.weight + batch.weight,
+                         before.samples + batch.samples, before.hits + batch.hits, before.labels + batch.labels};
             state->tallies[summary.tally] = sum;
         }
     }

@@ -9,12 +9,16 @@
 #define FORMULA template <class real> __device__ __forceinline__
 #define PLAIN_FORMULA __device__ __forceinline__
 #define LEADING_ZEROS __clz
+#define COS_PI cospi
+#define SIN_PI sinpi
 #else
 #include <tgmath.h>
 typedef WICK_REAL real;
 #define FORMULA static inline __attribute__((always_inline))
 #define PLAIN_FORMULA static inline
 #define LEADING_ZEROS __builtin_clz
+#define COS_PI(x) R(cos(M_PI *(double)(x)))
+#define SIN_PI(x) R(sin(M_PI *(double)(x)))
 #endif
 
 /* A constant that does not drag float arithmetic into double. */

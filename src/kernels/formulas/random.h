@@ -16,7 +16,7 @@ typedef struct {
     uint32_t word[4];
 } random_bits;
 
-enum { STREAM_SHUFFLE = -1 };
+enum { STREAM_SHUFFLE = -1, STREAM_SAMPLING = INT32_MAX };
 
 PLAIN_FORMULA random_bits draw_bits(uint64_t seed, uint32_t element, int32_t stream, uint64_t step) {
     random_bits bits = {{element, (uint32_t)stream, (uint32_t)step, (uint32_t)(step >> 32)}};
@@ -34,9 +34,12 @@ PLAIN_FORMULA random_bits draw_bits(uint64_t seed, uint32_t element, int32_t str
 #endif
 }
 
-/* Fills four values. Uniform draws lie in (0, 1) and are the same in float32 and float64. */
+/* Lies in (0, 1), and is the same in float32 and float64. `zero` only gives the type. */
+FORMULA real unit_draw(uint32_t word, real zero) { return zero + (R(word >> 9) + R(0.5)) * R(1.0 / (1 << 23)); }
+
+/* Fills four values. */
 FORMULA void draw_values(distribution kind, random_bits bits, real offset, real scale, real *values) {
-    for (int i = 0; i < 4; i++) values[i] = (R(bits.word[i] >> 9) + R(0.5)) * R(1.0 / (1 << 23));
+    for (int i = 0; i < 4; i++) values[i] = unit_draw(bits.word[i], R(0));
     if (kind == RANDOM_NORMAL)
         for (int i = 0; i < 4; i += 2) { /* Box-Muller */
             real radius = sqrt(R(-2) * log(values[i])), angle = R(6.28318530717958647693) * values[i + 1];
@@ -47,9 +50,12 @@ FORMULA void draw_values(distribution kind, random_bits bits, real offset, real 
 }
 
 /* One draw decides about eight neighbours in a row, with 16 bits each. */
+PLAIN_FORMULA bool survives(random_bits bits, int place, float rate) {
+    return (bits.word[place / 2] >> (place % 2 * 16) & 0xffff) >= (uint32_t)(rate * 65536.0f + 0.5f);
+}
+
 FORMULA real dropout_value(real x, random_bits bits, int place, real rate, real scale) {
-    uint32_t chance = bits.word[place / 2] >> (place % 2 * 16) & 0xffff;
-    return x * (chance >= (uint32_t)((float)rate * 65536.0f + 0.5f) ? scale : R(0));
+    return x * (survives(bits, place, (float)rate) ? scale : R(0));
 }
 
 /* A shuffle that needs no table: a keyed Feistel permutation of the next power of two, repeated until it lands

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "core/controls.h"
-#include "kernels/formulas/formula.h"
+#include "core/program.h"
+#include "kernels/formulas/schedules.h"
 
 #include <float.h>
 
@@ -16,37 +17,60 @@ enum {
     RULE_SECOND_GAIN,
     RULE_SECOND_SCALE, /* the second bias correction */
     RULE_EPSILON,
+    RULE_AHEAD,          /* 1 for Nesterov's momentum */
+    RULE_GRADIENT_SCALE, /* clipping by norm */
+    RULE_GRADIENT_LIMIT, /* clipping by value */
     RULE_COEFFICIENTS
 };
 
-FORMULA void prepare_rule(const device_state *state, int optimizer, uint64_t step, real *rule) {
+FORMULA void prepare_rule(const device_state *state, int optimizer, int flags, uint64_t step, real *rule) {
     const optimizer_controls *controls = &state->optimizers[optimizer];
     const wick_optimizer *settings = &controls->settings;
-    real count = R(step + 1 - state->missed[optimizer]);
-    bool adaptive = settings->kind != WICK_SGD, decoupled = settings->kind == WICK_ADAMW;
-    rule[RULE_RATE] = R(settings->lr) / (adaptive ? -expm1(count * R(controls->log_beta1)) : R(1));
-    rule[RULE_SHRINK] = R(decoupled ? settings->lr * settings->weight_decay : 0);
-    rule[RULE_PULL] = R(decoupled ? 0 : settings->weight_decay);
-    rule[RULE_FIRST_KEEP] = R(adaptive ? settings->beta1 : settings->momentum);
-    rule[RULE_FIRST_GAIN] = R(adaptive ? 1 - settings->beta1 : 1);
+    real count = R(step + 1 - state->missed[optimizer]), rate = scheduled_rate(settings, count - 1);
+    bool decoupled = settings->kind == WICK_ADAMW, is_adam = decoupled || settings->kind == WICK_ADAM;
+    real decay = flags & UPDATE_OF_VECTOR && settings->decay_only_matrices ? R(0) : R(settings->weight_decay);
+    rule[RULE_RATE] = rate / (is_adam ? -expm1(count * R(controls->log_beta1)) : R(1));
+    rule[RULE_SHRINK] = decoupled ? rate * decay : R(0);
+    rule[RULE_PULL] = decoupled ? R(0) : decay;
+    rule[RULE_FIRST_KEEP] = R(is_adam ? settings->beta1 : settings->momentum);
+    rule[RULE_FIRST_GAIN] = R(is_adam ? 1 - settings->beta1 : 1);
     rule[RULE_SECOND_KEEP] = R(settings->beta2);
     rule[RULE_SECOND_GAIN] = R(1 - settings->beta2);
-    rule[RULE_SECOND_SCALE] = R(-1) / expm1(count * R(controls->log_beta2));
+    rule[RULE_SECOND_SCALE] = is_adam ? R(-1) / expm1(count * R(controls->log_beta2)) : R(1);
     rule[RULE_EPSILON] = R(settings->epsilon);
+    rule[RULE_AHEAD] = settings->nesterov;
+    rule[RULE_GRADIENT_SCALE] = 1;
+    rule[RULE_GRADIENT_LIMIT] = settings->clip_value > 0 ? R(settings->clip_value) : R(INFINITY);
+}
+
+/* For an update with UPDATE_CLIPS, given the sum of the state's squares. */
+FORMULA void clip_rule(const device_state *state, int optimizer, double squares, real *rule) {
+    double scale = state->optimizers[optimizer].settings.clip_norm / (sqrt(squares) + 1e-6);
+    rule[RULE_GRADIENT_SCALE] = R(scale < 1 ? scale : 1);
+}
+
+/* Updates the second moment, and returns what a step is divided by. */
+FORMULA real typical_size(const real *rule, real gradient, real *second) {
+    /* The square of a finite gradient can overflow, and an infinite moment would never decay. */
+    real squares = rule[RULE_SECOND_KEEP] * *second + rule[RULE_SECOND_GAIN] * gradient * gradient;
+    real largest = R(sizeof(real) == sizeof(float) ? FLT_MAX : DBL_MAX);
+    *second = squares < largest ? squares : largest;
+    return sqrt(*second * rule[RULE_SECOND_SCALE]) + rule[RULE_EPSILON];
 }
 
 FORMULA void apply_rule(wick_optimizer_kind kind, const real *rule, real gradient, real *weight, real *first,
                         real *second) {
-    gradient += rule[RULE_PULL] * *weight;
+    real limit = rule[RULE_GRADIENT_LIMIT], divisor = 1;
+    gradient *= rule[RULE_GRADIENT_SCALE];
+    gradient = gradient > limit ? limit : gradient;
+    gradient = (gradient < -limit ? -limit : gradient) + rule[RULE_PULL] * *weight;
+    if (kind != WICK_SGD) divisor = typical_size(rule, gradient, second);
+    if (kind == WICK_RMSPROP) gradient /= divisor;
     *first = rule[RULE_FIRST_KEEP] * *first + rule[RULE_FIRST_GAIN] * gradient;
-    real direction = *first;
-    if (kind != WICK_SGD) {
-        /* The square of a finite gradient can overflow, and an infinite moment would never decay. */
-        real squares = rule[RULE_SECOND_KEEP] * *second + rule[RULE_SECOND_GAIN] * gradient * gradient;
-        real largest = R(sizeof(real) == sizeof(float) ? FLT_MAX : DBL_MAX);
-        *second = squares < largest ? squares : largest;
-        direction /= sqrt(*second * rule[RULE_SECOND_SCALE]) + rule[RULE_EPSILON];
-    }
+    real direction = kind == WICK_RMSPROP    ? *first
+                     : kind != WICK_SGD      ? *first / divisor
+                     : rule[RULE_AHEAD] != 0 ? gradient + rule[RULE_FIRST_KEEP] * *first
+                                             : *first;
     *weight -= rule[RULE_RATE] * direction + rule[RULE_SHRINK] * *weight;
 }
 

@@ -54,11 +54,21 @@ template <class E> E __shfl_xor_sync(unsigned mask, E value, int apart) {
     return __shfl_sync(mask, value, threadIdx.x % 32 ^ apart);
 }
 
+inline unsigned __ballot_sync(unsigned, int condition) {
+    const lane_words *lanes = emulate_exchange(&condition, sizeof condition);
+    unsigned mask = 0;
+    for (int lane = 0; lane < 32; lane++) mask |= unsigned(lanes[lane][0] != 0) << lane;
+    return mask;
+}
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
+template <class E> E cospi(E x) { return E(cos(M_PI * x)); }
+template <class E> E sinpi(E x) { return E(sin(M_PI * x)); }
+
 inline uint64_t nanoseconds() { return 0; }
 inline void wait_for_previous_grid() {}
 inline void release_next_grid() {}
 
-inline char *pinned_shared_memory() { return shared_memory; }
+inline char *pinned_shared_memory(unsigned = 1) { return shared_memory; }
 inline void prefetch_to_cache(const char *) {}
 inline void keep(uint32_t) {}
 inline void copy_async(char *to, const char *from, int bytes) { emulate_copy(to, from, bytes); }
@@ -104,4 +114,21 @@ template <class T> void mma(float *sums, const Fragment &a, uint32_t b0, uint32_
         for (int k = 0; k < 8; k++)
             sums[i] += dot_words<T>(lanes[4 * group + k % 4][i / 2 + k / 4 * 2],
                                     lanes[4 * (2 * member + i % 2) + k % 4][4 + k / 4]);
+}
+
+inline void show_to_warpgroups() {}
+inline void finish_warpgroup_product(float *) {}
+
+template <bool A_TRANSPOSED, bool B_TRANSPOSED>
+void start_warpgroup_product(float *sums, const char *a, const char *b) {
+    auto element = [](const char *operand, bool transposed, int own, int k) {
+        int row = transposed ? k : own, col = transposed ? own : k;
+        return float(*reinterpret_cast<const __nv_bfloat16 *>(operand + col / 64 * 8192 + row * 128 +
+                                                              (col / 8 ^ row) % 8 * 16 + col % 8 * 2));
+    };
+    int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, col = threadIdx.x % 4 * 2;
+    for (int i = 0; i < 64; i++)
+        for (int k = 0; k < 64; k++)
+            sums[i] +=
+                element(a, A_TRANSPOSED, row + i / 2 % 2 * 8, k) * element(b, B_TRANSPOSED, col + i % 2 + i / 4 * 8, k);
 }
