@@ -5,6 +5,7 @@
 #ifndef WICK_TRAIN_H
 #define WICK_TRAIN_H
 
+#include <signal.h>
 #include <wick/base.h>
 
 typedef struct wick_metrics {
@@ -17,7 +18,9 @@ typedef struct wick_progress {
     int64_t step, epoch; /* finished so far, since the model was new */
     int64_t last_step;   /* where this call will end */
     bool end_of_epoch;
-    const wick_metrics *metrics; /* of the training batches since the previous report */
+    const wick_metrics *metrics;    /* of the training batches since the previous report */
+    const wick_metrics *validation; /* NULL unless this step was validated */
+    int64_t best_step;              /* of the lowest validation loss in this call; -1 before the first */
 } wick_progress;
 
 typedef struct wick_fit_options {
@@ -26,16 +29,28 @@ typedef struct wick_fit_options {
     int64_t batch; /* default: the description's, else 32; an epoch's last batch may be short */
     bool resume;   /* count epochs and steps from when the model was new, not from this call */
     bool no_shuffle;
-    /* Called after each epoch, each `report_every` steps and the last step. It may use the model, but not train it.
-     * Returning nonzero ends wick_fit early, with success. */
+    /* Called after each epoch, each `report_every` steps, each validation and the last step. It may use the model, but
+     * not train it. Returning nonzero ends wick_fit early, with success. */
     int (*on_progress)(const wick_progress *progress, void *user);
     void *user;
     int64_t report_every;
+    /* A data set to validate on, or else the share of the samples to hold out for that, from their end. */
+    const wick_data *validation;
+    double validation_share;
+    int64_t validate_every; /* in steps; default: after each epoch. The last step is always validated */
+    /* Stops after this many validations in a row without a lower loss. However the call ends, it then leaves the
+     * weights and running statistics that had the lowest. Default: neither. */
+    int64_t patience;
+    /* The bytes of device memory that host data may take; what does not fit is streamed, in the same order.
+     * Default: three quarters of what the GPU has free. */
+    int64_t memory_budget;
+    /* Once this is nonzero, as a signal handler may make it, a step within a fraction of a second is the last. */
+    const volatile sig_atomic_t *stop;
 } wick_fit_options;
 
 /* Trains on a data set, going on from where the previous call stopped in its epoch, and waits. A host data set is
- * copied to the GPU for the length of the call; wick_data_upload does that once. After a fault it returns at its next
- * report, or within 4096 steps. */
+ * copied to the GPU for the length of the call, or streamed; wick_data_upload copies it once. After a fault it returns
+ * at its next report, or within 4096 steps. */
 WICK_API wick_status wick_fit_sized(wick_model *model, const wick_data *data, const wick_fit_options *options,
                                     size_t size);
 static inline wick_status wick_fit(wick_model *model, const wick_data *data, const wick_fit_options *options) {
@@ -46,6 +61,18 @@ static inline wick_status wick_fit(wick_model *model, const wick_data *data, con
 WICK_API wick_status wick_evaluate_sized(wick_model *model, const wick_data *data, wick_metrics *metrics, size_t size);
 static inline wick_status wick_evaluate(wick_model *model, const wick_data *data, wick_metrics *metrics) {
     return wick_evaluate_sized(model, data, metrics, sizeof *metrics);
+}
+
+typedef struct wick_errors {
+    double rmse, mae; /* NaN for a model without a regression loss */
+} wick_errors;
+
+/* The root mean square and the mean absolute error over all values that regression losses compare, in eval mode.
+ * Where a target passes through a standardize layer, they are in its raw units. Waits. */
+WICK_API wick_status wick_evaluate_errors_sized(wick_model *model, const wick_data *data, wick_errors *errors,
+                                                size_t size);
+static inline wick_status wick_evaluate_errors(wick_model *model, const wick_data *data, wick_errors *errors) {
+    return wick_evaluate_errors_sized(model, data, errors, sizeof *errors);
 }
 
 /* Forward, backward and every optimizer's update on one batch of inputs and targets. Does not wait. */
@@ -80,5 +107,16 @@ WICK_API wick_status wick_update(wick_model *model, const char *optimizer);
 
 /* Clears the gradients of one optimizer's parameters (NULL: of all) without an update. */
 WICK_API wick_status wick_clear_gradients(wick_model *model, const char *optimizer);
+
+/* Replaces the gradient of the trainable parameter that the buffer names, for the next update to use. */
+WICK_API wick_status wick_write_gradient(wick_model *model, const wick_buffer *buffer);
+
+/* Copies parameters, running statistics too, to those of the same name in another model, on any device and in any
+ * precision. One of the two must have all of the other's. Within one GPU it does not wait, and is in order with both
+ * models' streams. */
+WICK_API wick_status wick_copy_weights(wick_model *to, wick_model *from);
+
+/* The same, but moves them only a share of the way, from 0 to 1, as for a target network: to += share * (from - to). */
+WICK_API wick_status wick_track_weights(wick_model *to, wick_model *from, double share);
 
 #endif

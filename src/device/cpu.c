@@ -78,16 +78,60 @@ static wick_status cpu_wait(device *d, bool *may_have_fault) {
     return WICK_OK;
 }
 
-static int default_threads(void) {
+static wick_status cpu_follow(device *d, device *leader) {
+    (void)d, (void)leader;
+    return WICK_OK;
+}
+
+static wick_status cpu_free_memory(device *d, int64_t *bytes) {
+    (void)d;
+    *bytes = INT64_MAX;
+    return WICK_OK;
+}
+
+/* Work is done before the next claim, so one slot is enough. It follows the struct. */
+static wick_status cpu_open_conveyor(device *d, int64_t slot_bytes, conveyor **c) {
+    char *memory;
+    TRY(cpu_allocate(d, ARENA_ALIGNMENT + slot_bytes, &memory));
+    *c = (conveyor *)memory;
+    **c = (conveyor){memory + ARENA_ALIGNMENT, memory + ARENA_ALIGNMENT, slot_bytes};
+    return WICK_OK;
+}
+
+static void cpu_close_conveyor(device *d, conveyor *c) { cpu_release(d, (char *)c); }
+
+static wick_status cpu_claim(device *d, conveyor *c) {
+    (void)d, (void)c;
+    return WICK_OK;
+}
+
+static wick_status cpu_send(device *d, conveyor *c, const parcel *parts, int count) {
+    (void)d, (void)c, (void)parts, (void)count;
+    return WICK_OK;
+}
+
+int host_threads(const wick_model_options *options) {
+    if (options->threads) return options->threads;
     cpu_set_t allowed;
     return sched_getaffinity(0, sizeof allowed, &allowed) ? 1 : (int)smaller(CPU_COUNT(&allowed), DEFAULT_THREAD_LIMIT);
 }
 
 wick_status cpu_open(device **d, const wick_model_options *options) {
-    static const device_calls calls = {cpu_close,    cpu_allocate,     cpu_release, cpu_fill,   cpu_upload,
-                                       cpu_download, cpu_check_buffer, cpu_run,     cpu_forget, cpu_wait};
+    static const device_calls calls = {cpu_close,
+                                       cpu_allocate,
+                                       cpu_release,
+                                       cpu_fill,
+                                       cpu_upload,
+                                       cpu_download,
+                                       cpu_check_buffer,
+                                       cpu_run,
+                                       cpu_forget,
+                                       cpu_wait,
+                                       cpu_follow,
+                                       cpu_free_memory,
+                                       {cpu_open_conveyor, cpu_close_conveyor, cpu_claim, cpu_send}};
     cpu_device *cpu = calloc(1, sizeof *cpu);
-    int threads = options->threads ? options->threads : default_threads();
+    int threads = host_threads(options);
     if (cpu) cpu->pool = pool_new(threads);
     if (!cpu || !cpu->pool) {
         free(cpu);

@@ -7,6 +7,30 @@
 
 typedef struct device device;
 
+/* One slot is filled while the one before is copied and the one before that is used. */
+enum { CONVEYOR_SLOTS = 3 };
+
+/* Carries data from the host to a device, slot after slot, beside the queue of work. On the CPU both ends are one. */
+typedef struct {
+    char *host, *device; /* the slot that was claimed last */
+    int64_t slot_bytes;
+} conveyor;
+
+/* Bytes of a slot. */
+typedef struct {
+    int64_t offset, bytes;
+} parcel;
+
+typedef struct {
+    wick_status (*open)(device *d, int64_t slot_bytes, conveyor **c);
+    void (*close)(device *d, conveyor *c);
+    /* Moves on to the next slot and waits until its host end may be written. All work that reads the slot before must
+     * have been queued. */
+    wick_status (*claim)(device *d, conveyor *c);
+    /* Work that is queued from now on finds these parts at the device's end. */
+    wick_status (*send)(device *d, conveyor *c, const parcel *parts, int count);
+} conveyor_calls;
+
 typedef struct {
     void (*close)(device *d);
     /* The memory is not cleared. */
@@ -26,6 +50,11 @@ typedef struct {
     void (*forget)(device *d, const plan *pl);
     /* Waits, and says whether a run since the last call may have recorded a fault. */
     wick_status (*wait)(device *d, bool *may_have_fault);
+    /* Work that is queued from now on comes after what is queued so far on another opening of the same device. */
+    wick_status (*follow)(device *d, device *leader);
+    /* INT64_MAX on the CPU. */
+    wick_status (*free_memory)(device *d, int64_t *bytes);
+    conveyor_calls conveyor;
 } device_calls;
 
 struct device {
@@ -39,6 +68,9 @@ struct device {
 
 /* Opens the device that the options ask for. */
 wick_status device_open(device **d, const wick_model_options *options);
+
+/* The host threads that a model may use, the caller's included. */
+int host_threads(const wick_model_options *options);
 
 wick_status cpu_open(device **d, const wick_model_options *options);
 /* An ordinal of -1 chooses one. */

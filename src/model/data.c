@@ -3,6 +3,7 @@
 #include "model/model.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -27,6 +28,7 @@ void wick_data_free(wick_data *data) {
         free((void *)array->name);
     }
     free(data->arrays.items);
+    wick_data_free(data->layout);
     free(data);
 }
 
@@ -69,16 +71,83 @@ wick_status wick_data_wrap(wick_data **data, const wick_buffer *arrays, int coun
     return data_finish(data, made, status);
 }
 
+wick_status wick_data_from_callback(wick_data **data, const wick_buffer *arrays, int count, wick_fill_batch fill,
+                                    void *user) {
+    static const double stand_in;
+    REQUIRE(data);
+    *data = NULL;
+    REQUIRE(fill);
+    TRY(check_list(arrays, count));
+    wick_buffer layout[MAX_INPUTS];
+    for (int i = 0; i < count; i++)
+        layout[i] = (wick_buffer){arrays[i].name, &stand_in, arrays[i].shape, arrays[i].type};
+    wick_data *made = data_new();
+    if (!made) return NO_MEMORY();
+    made->fill = fill;
+    made->user = user;
+    return data_finish(data, made, wick_data_wrap(&made->layout, layout, count));
+}
+
+wick_status data_require_arrays(const wick_data *data) {
+    REQUIRE(data);
+    return data->fill ? REFUSE("a data set with a callback can only be trained on") : WICK_OK;
+}
+
+void data_slice(const wick_data *data, int64_t first, int64_t count, wick_buffer *arrays) {
+    for (int i = 0; i < data->arrays.count; i++) {
+        binding whole = buffer_binding(&data->arrays.items[i], true);
+        arrays[i] = data->arrays.items[i];
+        arrays[i].data = whole.data + first * whole.stride;
+        arrays[i].shape.dims[0] = count;
+    }
+}
+
+static wick_status view_of(wick_data **view, const wick_data *data, int64_t first, int64_t count) {
+    wick_buffer arrays[MAX_INPUTS];
+    data_slice(data, first, count, arrays);
+    return wick_data_wrap(view, arrays, data->arrays.count);
+}
+
+wick_status wick_data_split(wick_data **rest, wick_data **held_out, const wick_data *data, double share) {
+    REQUIRE(rest);
+    REQUIRE(held_out);
+    *rest = *held_out = NULL;
+    TRY(data_require_arrays(data));
+    if (!isgreater(share, 0) || share >= 1) return REFUSE("the share to hold out, %g, is not between 0 and 1", share);
+    int64_t samples = data_samples(data), held = larger(1, llround(share * (double)samples));
+    if (held == samples) return REFUSE("holding out %g of %" PRId64 " samples leaves none", share, samples);
+    TRY(view_of(rest, data, 0, samples - held));
+    return data_finish(rest, *rest, view_of(held_out, data, samples - held, held));
+}
+
+int64_t data_sample_bytes(const wick_data *data) {
+    int64_t bytes = 0;
+    FOR_EACH (array, data->arrays) bytes += shape_size_from(&array->shape, 1) * (int64_t)wick_type_size(array->type);
+    return bytes;
+}
+
+static bool overlaps(const binding *b) { return b->stride < binding_sample_bytes(b); }
+
+/* Windows that overlap go on doing so, or a text would grow by their length. */
+static binding uploaded_part(binding whole) {
+    if (!overlaps(&whole)) return whole;
+    return bytes_binding(whole.data, (whole.samples - 1) * whole.stride + binding_sample_bytes(&whole), whole.on_host);
+}
+
+int64_t data_upload_bytes(const wick_data *data) {
+    int64_t bytes = 0;
+    FOR_EACH (array, data->arrays) {
+        binding part = uploaded_part(buffer_binding(array, true));
+        bytes += part.samples * binding_sample_bytes(&part);
+    }
+    return bytes;
+}
+
 static wick_status upload_array(wick_data *copy, wick_buffer array, device *d) {
-    binding source = buffer_binding(&array, true);
+    binding whole = buffer_binding(&array, true), source = uploaded_part(whole);
     char *memory;
-    TRY(d->calls->check_buffer(d, &source));
-    /* Windows that overlap go on doing so, or a text would grow by their length. */
-    if (source.stride < binding_sample_bytes(&source))
-        source = bytes_binding(source.data, (source.samples - 1) * source.stride + binding_sample_bytes(&source),
-                               source.on_host);
-    else
-        array.row_stride = 0;
+    TRY(d->calls->check_buffer(d, &whole));
+    if (!overlaps(&whole)) array.row_stride = 0;
     int64_t bytes = source.samples * binding_sample_bytes(&source);
     TRY(d->ordinal < 0 ? d->calls->allocate(d, bytes, &memory) : cuda_allocate_shared(d->ordinal, bytes, &memory));
     array.data = memory;
@@ -90,7 +159,7 @@ static wick_status upload_array(wick_data *copy, wick_buffer array, device *d) {
 wick_status wick_data_upload(wick_data **copy, const wick_data *data, wick_model *model) {
     REQUIRE(copy);
     *copy = NULL;
-    REQUIRE(data);
+    TRY(data_require_arrays(data));
     REQUIRE(model);
     wick_data *made = data_new();
     if (!made) return NO_MEMORY();

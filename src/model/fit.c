@@ -1,18 +1,32 @@
 /* Training on a data set. Between two reports the device runs step after step with no word from the host. */
 #include "core/options.h"
-#include "model/model.h"
+#include "model/data.h"
+#include "model/feed.h"
+#include "model/snapshot.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <string.h>
+#include <time.h>
 
 /* How far training may run ahead of a fault's report. */
 enum { STEPS_BETWEEN_CHECKS = 4096 };
 
 typedef struct {
+    int64_t step; /* -1: none yet */
+    double loss;
+    int64_t age;      /* validations since */
+    snapshot weights; /* holds nothing without patience */
+} best_so_far;
+
+typedef struct {
     wick_model *model;
     wick_fit_options options;
-    call call;
+    feeds feeds;
     int64_t samples, batch, last_step;
+    int64_t check_every, reported_step, validated_step;
+    double checked_at;
+    best_so_far best;
 } fit_run;
 
 static int64_t current_step(const wick_model *model) { return (int64_t)model->clock.step; }
@@ -39,67 +53,140 @@ static int64_t steps_until_multiple(int64_t step, int64_t period) {
     return period ? period - step % period : INT64_MAX;
 }
 
+static bool is_multiple(int64_t step, int64_t period) { return period && step % period == 0; }
+
 /* Queues as many steps of one batch size as need no attention in between. */
 static wick_status run_stretch(fit_run *run) {
     wick_model *model = run->model;
+    const wick_fit_options *options = &run->options;
     if (model->position >= run->samples) model->position = 0; /* it was in a larger data set */
     int64_t left = run->samples - model->position, batch = smaller(run->batch, left), step = current_step(model);
-    bool spans_epochs = !run->options.on_progress && run->samples % run->batch == 0 && left % run->batch == 0;
+    bool spans_epochs = !options->on_progress && !options->validation && !run->feeds.training.is_streamed &&
+                        run->samples % run->batch == 0 && left % run->batch == 0;
     int64_t steps = smaller(spans_epochs ? INT64_MAX : left / batch, run->last_step - step);
-    steps = smaller(steps, smaller(steps_until_multiple(step, STEPS_BETWEEN_CHECKS),
-                                   steps_until_multiple(step, run->options.report_every)));
+    const int64_t periods[] = {run->check_every, options->report_every, options->validate_every};
+    for (int i = 0; i < COUNT_OF(periods); i++) steps = smaller(steps, steps_until_multiple(step, periods[i]));
     if (memchr(model->has_gradient, true, (size_t)parameter_count(model)))
         steps = 1; /* only the first step adds to those */
 
     compiled *plan_for_call;
-    run->call.request.batch = batch;
-    run->call.order =
-        (sample_order){(uint32_t)run->samples, (uint32_t)batch, !run->options.no_shuffle && run->batch < run->samples};
-    model->clock.epoch = (uint64_t)model->epoch;
-    model->clock.position = (uint64_t)model->position;
-    TRY(model_plan(model, &run->call.request, &plan_for_call));
-    TRY(model_run(model, plan_for_call, &run->call, steps));
+    bool ends;
+    TRY(feed_steps(&run->feeds, batch, !options->no_shuffle && run->batch < run->samples, &steps, &ends));
+    if (ends) run->last_step = step + steps;
+    if (!steps) return WICK_OK;
+    TRY(model_plan(model, &run->feeds.call.request, &plan_for_call));
+    TRY(model_run(model, plan_for_call, &run->feeds.call, steps));
     model->position += steps * batch;
     model->epoch += model->position / run->samples;
     model->position %= run->samples;
     return WICK_OK;
 }
 
-static wick_status train(fit_run *run) {
-    wick_model *model = run->model;
-    const wick_fit_options *options = &run->options;
-    TRY(model_clear_tally(model, TALLY_TRAINING));
-    while (current_step(model) < run->last_step) {
-        TRY(run_stretch(run));
-        int64_t step = current_step(model);
-        bool is_due =
-            !model->position || step == run->last_step || (options->report_every && step % options->report_every == 0);
-        if (step % STEPS_BETWEEN_CHECKS == 0 || (options->on_progress && is_due)) TRY(wick_sync(model));
-        if (!options->on_progress || !is_due) continue;
-        wick_metrics metrics;
-        TRY(model_read_tally(model, TALLY_TRAINING, &metrics));
-        TRY(model_clear_tally(model, TALLY_TRAINING));
-        if (options->on_progress(&(wick_progress){step, model->epoch, run->last_step, !model->position, &metrics},
-                                 options->user))
-            break;
-    }
-    return wick_sync(model);
+static double seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
-static wick_status bind_data(fit_run *run, const wick_data *data) {
-    int count;
-    const wick_buffer *arrays = wick_data_arrays(data, &count);
-    call_begin(run->model, &run->call, RUN_STEP);
-    TRY(bind_inputs(run->model, &run->call, arrays, count));
-    run->samples = arrays[0].shape.dims[0];
+/* Queued steps cannot be taken back, so with a flag to watch, checks start close together and spread out while they
+ * come sooner than a person would notice. */
+static wick_status check_in(fit_run *run) {
+    if (is_multiple(current_step(run->model), run->check_every)) {
+        TRY(wick_sync(run->model));
+        double now = seconds();
+        if (run->check_every < STEPS_BETWEEN_CHECKS && now - run->checked_at < 0.05) run->check_every *= 2;
+        run->checked_at = now;
+    }
+    if (run->options.stop && *run->options.stop) run->last_step = current_step(run->model);
     return WICK_OK;
 }
 
-static bool has_host_array(const wick_data *data) {
-    int count;
-    const wick_buffer *arrays = wick_data_arrays(data, &count);
-    while (count && arrays[count - 1].memory != WICK_HOST) count--;
-    return count > 0;
+static wick_status validate(fit_run *run, wick_metrics *metrics) {
+    int64_t step = run->validated_step = current_step(run->model);
+    TRY(wick_sync(run->model));
+    wick_status status = feed_validation(&run->feeds, metrics);
+    if (status) return FAIL_WITHIN(status, "the validation set");
+    if (isless(metrics->loss, run->best.loss)) {
+        TRY(snapshot_take(run->model, &run->best.weights));
+        run->best = (best_so_far){step, metrics->loss, .weights = run->best.weights};
+    } else if (++run->best.age == run->options.patience) {
+        run->last_step = step;
+    }
+    return WICK_OK;
+}
+
+/* Validates and calls back, if either is due. */
+static wick_status report(fit_run *run) {
+    wick_model *model = run->model;
+    const wick_fit_options *options = &run->options;
+    int64_t step = current_step(model);
+    bool ends_epoch = !model->position, is_last = step == run->last_step;
+    bool validates = options->validation && step != run->validated_step &&
+                     (is_last || (options->validate_every ? is_multiple(step, options->validate_every) : ends_epoch));
+    bool is_due = step != run->reported_step && (is_last || ends_epoch || is_multiple(step, options->report_every));
+    wick_metrics metrics, validation;
+    if (validates) TRY(validate(run, &validation));
+    if (!options->on_progress || !(is_due || validates)) return WICK_OK;
+    TRY(wick_sync(model));
+    TRY(model_read_tally(model, TALLY_TRAINING, &metrics));
+    TRY(model_clear_tally(model, TALLY_TRAINING));
+    run->reported_step = step;
+    wick_progress progress = {
+        step, model->epoch, run->last_step, ends_epoch, &metrics, validates ? &validation : NULL, run->best.step};
+    if (options->on_progress(&progress, options->user)) run->last_step = step;
+    return WICK_OK;
+}
+
+static wick_status train(fit_run *run) {
+    wick_model *model = run->model;
+    int64_t start = run->reported_step = run->validated_step = current_step(model);
+    wick_metrics before;
+    run->check_every = run->options.stop ? 1 : STEPS_BETWEEN_CHECKS;
+    run->checked_at = seconds();
+    TRY(model_clear_tally(model, TALLY_TRAINING));
+    /* A run that goes on from earlier training has to beat that. */
+    if (run->options.patience && start && start < run->last_step) TRY(validate(run, &before));
+    while (current_step(model) < run->last_step) {
+        TRY(run_stretch(run));
+        TRY(check_in(run));
+        TRY(report(run));
+    }
+    return WICK_OK;
+}
+
+static wick_status train_keeping_the_best(fit_run *run) {
+    wick_model *model = run->model;
+    run->best = (best_so_far){.step = -1, .loss = INFINITY};
+    if (run->options.patience) TRY(snapshot_open(model, &run->best.weights));
+    wick_status status = train(run);
+    bool is_worse = run->options.patience && run->best.step >= 0 && run->best.step < current_step(model);
+    wick_status restored = is_worse ? snapshot_restore(model, &run->best.weights) : WICK_OK;
+    snapshot_close(model, &run->best.weights);
+    return restored ? restored : status ? status : wick_sync(model);
+}
+
+static wick_status fit(fit_run *run, const wick_data *data) {
+    wick_model *model = run->model;
+    run->samples = data_samples(data);
+    run->batch = smaller(run->options.batch ? run->options.batch : default_batch(model), run->samples);
+    TRY(check_batch_limit(model, run->batch));
+    TRY(find_last_step(run));
+    wick_status status =
+        feeds_open(&run->feeds, model, data, run->options.validation, run->batch, run->options.memory_budget);
+    if (!status) status = train_keeping_the_best(run);
+    feeds_close(&run->feeds);
+    return status;
+}
+
+static wick_status check_options(const wick_fit_options *options) {
+    bool holds_out = options->validation_share != 0;
+    if (options->batch < 0) return REFUSE("the batch is %" PRId64, options->batch);
+    if (options->validate_every < 0 || options->patience < 0 || options->memory_budget < 0)
+        return REFUSE("validate_every, patience or memory_budget is negative");
+    if (options->validation && holds_out) return REFUSE("give validation or validation_share, not both");
+    if ((options->patience || options->validate_every) && !options->validation && !holds_out)
+        return REFUSE("patience and validate_every need validation or validation_share");
+    return WICK_OK;
 }
 
 wick_status wick_fit_sized(wick_model *model, const wick_data *data, const wick_fit_options *options, size_t size) {
@@ -107,15 +194,13 @@ wick_status wick_fit_sized(wick_model *model, const wick_data *data, const wick_
     REQUIRE(data);
     fit_run run = {.model = model};
     TRY(IMPORT(run.options, options, size));
-    if (run.options.batch < 0) return REFUSE("the batch is %" PRId64, run.options.batch);
-    TRY(bind_data(&run, data));
-    run.batch = smaller(run.options.batch ? run.options.batch : default_batch(model), run.samples);
-    TRY(check_batch_limit(model, run.batch));
-    TRY(find_last_step(&run));
-    wick_data *resident = NULL;
-    if (model->device->ordinal >= 0 && has_host_array(data)) TRY(wick_data_upload(&resident, data, model));
-    wick_status status = resident ? bind_data(&run, resident) : WICK_OK;
-    if (!status) status = train(&run);
-    wick_data_free(resident);
+    TRY(check_options(&run.options));
+    if (run.options.validation_share == 0) return fit(&run, data);
+    wick_data *rest, *held_out;
+    TRY(wick_data_split(&rest, &held_out, data, run.options.validation_share));
+    run.options.validation = held_out;
+    wick_status status = fit(&run, rest);
+    wick_data_free(rest);
+    wick_data_free(held_out);
     return status;
 }

@@ -69,6 +69,8 @@ static wick_status transfer_named(wick_model *model, const wick_buffer *buffer, 
         for (int i = 0; i < parameter_count(model); i++) name_list_add(&known, model->parameter_names[i]);
         return REFUSE("the model has no parameter '%.300s'; it has %s", buffer->name, known.text);
     }
+    if (s == SPACE_GRADIENTS && !is_output && !parameter_at(model, index)->trainable)
+        return REFUSE("'%s' is not trained, so it takes no gradient", buffer->name);
     binding bound;
     wick_status status = bind_parameter(model, index, buffer, &bound);
     if (status) return FAIL_WITHIN(status, "the buffer for '%s'", buffer->name);
@@ -87,4 +89,8 @@ wick_status wick_read_gradient(wick_model *model, const wick_buffer *buffer) {
 
 wick_status wick_write_parameter(wick_model *model, const wick_buffer *buffer) {
     return transfer_named(model, buffer, SPACE_WEIGHTS, false);
+}
+
+wick_status wick_write_gradient(wick_model *model, const wick_buffer *buffer) {
+    return transfer_named(model, buffer, SPACE_GRADIENTS, false);
 }

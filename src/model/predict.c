@@ -1,13 +1,17 @@
 /* Prediction and evaluation. Both go through any number of samples in pieces of bounded size. */
+#include "model/predict.h"
+
 #include "core/options.h"
-#include "model/model.h"
+#include "model/data.h"
+
+#include <stdlib.h>
 
 static wick_status plan_piece(wick_model *model, request r, int64_t samples_left, compiled **result) {
     r.batch = smaller(samples_left, model->inference_batch);
     return model_plan(model, &r, result);
 }
 
-static wick_status run_in_pieces(wick_model *model, call *c) {
+wick_status run_in_pieces(wick_model *model, call *c) {
     for (int64_t left = c->request.batch; left > 0;) {
         compiled *piece;
         TRY(plan_piece(model, c->request, left, &piece));
@@ -55,7 +59,7 @@ wick_status wick_output_shape(wick_model *model, const wick_buffer *inputs, int 
 
 wick_status wick_evaluate_sized(wick_model *model, const wick_data *data, wick_metrics *metrics, size_t size) {
     REQUIRE(model);
-    REQUIRE(data);
+    TRY(data_require_arrays(data));
     REQUIRE(metrics);
     call c;
     int count;
@@ -68,4 +72,28 @@ wick_status wick_evaluate_sized(wick_model *model, const wick_data *data, wick_m
     TRY(model_read_tally(model, TALLY_EVALUATION, &whole));
     EXPORT(metrics, size, whole);
     return wick_sync(model);
+}
+
+wick_status visit_values(wick_model *model, const wick_data *data, const int *nodes, int count, value_visitor visit,
+                         void *user) {
+    enum { PIECE_VALUES = 1 << 20 };
+    wick_buffer inputs[MAX_INPUTS], outputs[MAX_OUTPUTS];
+    wick_shape shape;
+    TRY(wick_output_shape(model, data->arrays.items, data->arrays.count, node_at(model->graph, nodes[0])->name,
+                          &shape));
+    int64_t samples = shape.dims[0], size = shape_size_from(&shape, 1),
+            piece = smaller(samples, divide_up(PIECE_VALUES, size));
+    double *values = malloc((size_t)(count * piece * size) * sizeof *values);
+    wick_status status = values ? WICK_OK : NO_MEMORY();
+    for (int64_t first = 0; !status && first < samples; first += piece) {
+        shape.dims[0] = smaller(piece, samples - first);
+        data_slice(data, first, shape.dims[0], inputs);
+        for (int i = 0; i < count; i++)
+            outputs[i] = (wick_buffer){node_at(model->graph, nodes[i])->name, values + i * shape.dims[0] * size, shape,
+                                       WICK_FLOAT64};
+        status = wick_predict(model, inputs, data->arrays.count, outputs, count, WICK_RAW);
+        if (!status) visit(values, shape.dims[0] * size, user);
+    }
+    free(values);
+    return status;
 }

@@ -48,6 +48,7 @@ SUCCEEDS(cuStreamDestroy(CUstream stream))
 SUCCEEDS(cuStreamSynchronize(CUstream stream))
 SUCCEEDS(cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status), *status = CU_STREAM_CAPTURE_STATUS_NONE)
 SUCCEEDS(cuStreamGetCtx(CUstream stream, CUcontext *context), *context = (CUcontext)&handle)
+SUCCEEDS(cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags))
 SUCCEEDS(cuEventCreate(CUevent *event, unsigned flags), *event = (CUevent)&handle)
 SUCCEEDS(cuEventDestroy(CUevent event))
 SUCCEEDS(cuEventRecord(CUevent event, CUstream stream))
@@ -85,6 +86,15 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {
     allocations[i].size = bytes;
     pthread_mutex_unlock(&lock);
     *address = (uintptr_t)memory;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetInfo(size_t *unused, size_t *total) {
+    *unused = *total = MEMORY_BYTES;
+    pthread_mutex_lock(&lock);
+    for (int i = 0; i < MAX_ALLOCATIONS; i++)
+        if (allocations[i].start) *unused -= allocations[i].size < *unused ? allocations[i].size : *unused;
+    pthread_mutex_unlock(&lock);
     return CUDA_SUCCESS;
 }
 

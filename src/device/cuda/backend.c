@@ -73,6 +73,43 @@ static wick_status answer_doorbell(cuda_device *d, bool *rang) {
 
 static wick_status cuda_wait(device *base, bool *may_have_fault) { ON_GPU(answer_doorbell(d, may_have_fault)); }
 
+static wick_status record_milestone(cuda_device *d) {
+    if (!d->milestone) TRY(CUDA(cuEventCreate, &d->milestone, CU_EVENT_DISABLE_TIMING));
+    return CUDA(cuEventRecord, d->milestone, d->stream);
+}
+
+static wick_status cuda_lead(device *base) { ON_GPU(record_milestone(d)); }
+
+static wick_status cuda_follow(device *base, device *leader) {
+    TRY(cuda_lead(leader));
+    ON_GPU(CUDA(cuStreamWaitEvent, d->stream, ((cuda_device *)leader)->milestone, 0));
+}
+
+static wick_status ask_free_memory(int64_t *bytes) {
+    size_t unused = 0, total = 0;
+    TRY(CUDA(cuMemGetInfo, &unused, &total));
+    *bytes = (int64_t)unused;
+    return WICK_OK;
+}
+
+static wick_status cuda_free_memory(device *base, int64_t *bytes) { ON_GPU(ask_free_memory(bytes)); }
+
+static wick_status cuda_open_conveyor(device *base, int64_t slot_bytes, conveyor **c) {
+    ON_GPU(conveyor_open(d, slot_bytes, c));
+}
+
+static void cuda_close_conveyor(device *base, conveyor *c) {
+    visit v = {0};
+    if (!enter((cuda_device *)base, &v)) conveyor_close((cuda_device *)base, c);
+    leave(&v, WICK_OK);
+}
+
+static wick_status cuda_claim(device *base, conveyor *c) { ON_GPU(conveyor_claim(d, c)); }
+
+static wick_status cuda_send(device *base, conveyor *c, const parcel *parts, int count) {
+    ON_GPU(conveyor_send(d, c, parts, count));
+}
+
 static void cuda_release(device *base, char *memory) {
     visit v = {0};
     if (memory && !enter((cuda_device *)base, &v)) gpu_release((cuda_device *)base, memory);
@@ -91,6 +128,7 @@ static void cuda_close(device *base) {
         timeline_close(d);
         forget_replays(d, NULL);
         ring_close(d);
+        if (d->milestone) cuda.cuEventDestroy(d->milestone);
         if (d->owns_stream) cuda.cuStreamDestroy(d->stream);
     }
     leave(&v, WICK_OK);
@@ -146,8 +184,19 @@ static wick_status set_up(cuda_device *d, const wick_model_options *options) {
 }
 
 wick_status cuda_open(device **result, int ordinal, const wick_model_options *options) {
-    static const device_calls calls = {cuda_close,    cuda_allocate,     cuda_release, cuda_fill,   cuda_upload,
-                                       cuda_download, cuda_check_buffer, cuda_run,     cuda_forget, cuda_wait};
+    static const device_calls calls = {cuda_close,
+                                       cuda_allocate,
+                                       cuda_release,
+                                       cuda_fill,
+                                       cuda_upload,
+                                       cuda_download,
+                                       cuda_check_buffer,
+                                       cuda_run,
+                                       cuda_forget,
+                                       cuda_wait,
+                                       cuda_follow,
+                                       cuda_free_memory,
+                                       {cuda_open_conveyor, cuda_close_conveyor, cuda_claim, cuda_send}};
     gpu shared;
     TRY(driver_load());
     if (ordinal < 0) TRY(choose_gpu(&ordinal));

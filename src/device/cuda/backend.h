@@ -35,6 +35,7 @@ typedef struct {
     gpu gpu;
     CUstream stream;
     bool owns_stream, launches_early, replays;
+    CUevent milestone; /* for other models' streams to wait on; NULL until one does */
     uint32_t *doorbell;
     staging_ring ring;
     char *staged; /* device memory for large host buffers */
@@ -58,6 +59,12 @@ void ring_close(cuda_device *d);
 wick_status stage_bindings(cuda_device *d, const run_context *run, bool on_device, binding *staged);
 /* Waits for the outputs and copies them to the host's buffers, if there are any. */
 wick_status unstage_bindings(cuda_device *d, const run_context *run, const binding *staged);
+
+/* conveyor.c */
+wick_status conveyor_open(cuda_device *d, int64_t slot_bytes, conveyor **c);
+void conveyor_close(cuda_device *d, conveyor *c);
+wick_status conveyor_claim(cuda_device *d, conveyor *c);
+wick_status conveyor_send(cuda_device *d, conveyor *c, const parcel *parts, int count);
 
 /* launch.c */
 wick_status find_kernel(cuda_device *d, const void *symbol, CUfunction *function);

@@ -18,7 +18,7 @@
     X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) X(cuMemcpyDtoDAsync) X(cuMemcpy2DAsync) X(cuPointerGetAttributes) \
     X(cuFuncSetAttribute) X(cuFuncGetAttribute) X(cuLaunchKernelEx) X(cuGraphCreate) X(cuGraphDestroy) \
     X(cuGraphAddKernelNode) X(cuGraphAddDependencies_v2) X(cuGraphInstantiate) X(cuGraphLaunch) \
-    X(cuGraphExecDestroy)
+    X(cuGraphExecDestroy) X(cuStreamWaitEvent) X(cuMemGetInfo)
 /* clang-format on */
 
 /* A member for a function of a library that is opened at run time. The name is expanded first, as the header maps
