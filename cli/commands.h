@@ -8,8 +8,9 @@ typedef struct {
     char **words; /* after the command; the first is the model */
     wick_model_options model;
     const char *data, *out;
-    int64_t steps, epochs, batch, save_every, threads;
-    bool json, plan, probabilities, classes;
+    int64_t steps, epochs, batch, save_every, threads, patience;
+    double lr, validation; /* NaN: not given */
+    bool json, plan, probabilities, classes, standardize;
 } invocation;
 
 void command_train(const invocation *given, wick_model *model);

@@ -1,18 +1,27 @@
 #include "commands.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 static const char help[] =
     "usage: wick train MODEL --data DATA [--steps N | --epochs N] [--batch N] [--out FILE.h5] [--save-every N]\n"
+    "                  [--lr RATE] [--validation SHARE [--patience N]] [--standardize]\n"
     "       wick eval MODEL --data DATA\n"
     "       wick predict MODEL IN.npy OUT.npy [--probabilities | --classes]\n"
     "       wick gradcheck MODEL [--data DATA] [--batch N]\n"
     "       wick inspect MODEL [--plan] [--batch N]\n"
     "\n"
     "MODEL is a JSON description or a checkpoint. Training from a checkpoint resumes it, and --steps and --epochs\n"
-    "count from the start of the whole run. DATA is a folder of IDX files, named as MNIST's are.\n"
+    "count from the start of the whole run. Ctrl-C ends it early, and still saves to --out.\n"
+    "\n"
+    "DATA is an HDF5 file or a folder of NPY files, with arrays named after the model's inputs and targets (x and y,\n"
+    "and test/x and test/y), or a folder of IDX files, named as MNIST's are.\n"
+    "\n"
+    "  --validation SHARE           hold out this share of the samples, from their end, and test on it each epoch\n"
+    "  --patience N                 stop after N epochs without a lower validation loss, and keep the best weights\n"
+    "  --standardize                scale inputs and regression targets inside the model, which stays in raw units\n"
     "\n"
     "Every command takes:\n"
     "  --device auto|cpu|cuda[:N]   default: a GPU if there is one\n"
@@ -54,7 +63,7 @@ static void run_command(const command *chosen, invocation *given, int argc, char
 }
 
 int main(int argc, char **argv) {
-    invocation given = {0};
+    invocation given = {.lr = NAN, .validation = NAN};
     const option data = {"data", .text = &given.data}, batch = {"batch", .count = &given.batch};
     const command commands[] = {
         {"train",
@@ -67,7 +76,11 @@ int main(int argc, char **argv) {
           {"steps", .count = &given.steps},
           {"epochs", .count = &given.epochs},
           {"out", .text = &given.out},
-          {"save-every", .count = &given.save_every}}},
+          {"save-every", .count = &given.save_every},
+          {"lr", .real = &given.lr},
+          {"validation", .real = &given.validation},
+          {"patience", .count = &given.patience},
+          {"standardize", .flag = &given.standardize}}},
         {"eval", "MODEL --data DATA", 1, 1, command_eval, {data}},
         {"predict",
          "MODEL IN.npy OUT.npy",

@@ -44,6 +44,14 @@ static uint64_t parse_number(const option *o, const char *text, uint64_t least, 
     return number;
 }
 
+static double parse_real(const option *o, const char *text) {
+    char *end;
+    double number = strtod(text, &end);
+    if (end == text || *end || !isfinite(number) || number < 0)
+        quit(EXIT_USAGE, "--%s takes a number from 0, not '%s'", o->name, text);
+    return number;
+}
+
 static wick_precision parse_precision(const char *text) {
     char known[64] = "";
     for (wick_precision p = 0; wick_precision_name(p); p++) {
@@ -57,6 +65,7 @@ static void set_option(const option *o, const char *text) {
     if (o->text) *o->text = text;
     if (o->count) *o->count = (int64_t)parse_number(o, text, 1, INT64_MAX);
     if (o->number) *o->number = parse_number(o, text, 0, UINT64_MAX);
+    if (o->real) *o->real = parse_real(o, text);
     if (o->precision) *o->precision = parse_precision(text);
 }
 

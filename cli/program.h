@@ -22,6 +22,7 @@ typedef struct {
     int64_t *count; /* from 1 */
     uint64_t *number;
     wick_precision *precision;
+    double *real; /* finite, from 0 */
 } option;
 
 /* Takes the options out of argv, wherever they stand, and returns how many words are left. */

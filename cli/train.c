@@ -6,6 +6,7 @@
 #include <libgen.h>
 #include <limits.h>
 #include <math.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,12 +18,13 @@ typedef struct {
     wick_model *model;
     double saving_seconds;
     wick_metrics latest;
+    int64_t best_step;
 } training;
 
-static wick_data *load_split(const invocation *given, wick_split split) {
+static wick_data *load_split(const invocation *given, const wick_model *model, wick_split split) {
     if (!given->data) quit(EXIT_USAGE, "--data is missing; see --help");
     wick_data *data;
-    wick_status status = wick_data_load(&data, given->data, split);
+    wick_status status = wick_data_load_for(&data, given->data, split, model);
     if (status != WICK_NO_SPLIT || split == WICK_TRAIN_SPLIT) must(status);
     return data;
 }
@@ -40,25 +42,47 @@ static void check_writable(const char *path) {
 static void say_metrics(const invocation *given, const wick_metrics *metrics) {
     say(given, "loss %.4g", metrics->loss);
     if (!isnan(metrics->accuracy)) say(given, ", accuracy %.2f%%", 100 * metrics->accuracy);
-    say(given, "\n");
 }
 
-static void report_test(const invocation *given, wick_model *model, const wick_data *test, json_t *result) {
+static void set_measure(json_t *result, const char *prefix, const char *name, double number) {
+    char key[32];
+    snprintf(key, sizeof key, "%s%s", prefix, name);
+    json_object_set_new(result, key, json_measure(number));
+}
+
+/* The test split's figures have no prefix, except for its loss. */
+static void report_split(const invocation *given, wick_model *model, const wick_data *data, bool is_test,
+                         json_t *result) {
+    const char *prefix = is_test ? "" : "validation_";
     wick_metrics metrics;
-    must(wick_evaluate(model, test, &metrics));
-    say(given, "test, %" PRId64 " samples: ", metrics.samples);
+    wick_errors errors;
+    must(wick_evaluate(model, data, &metrics));
+    must(wick_evaluate_errors(model, data, &errors));
+    say(given, "%s, %" PRId64 " samples: ", is_test ? "test" : "validation", metrics.samples);
     say_metrics(given, &metrics);
-    json_object_set_new(result, "test_loss", json_measure(metrics.loss));
-    if (!json_object_get(result, "loss")) json_object_set_new(result, "loss", json_measure(metrics.loss));
-    if (!isnan(metrics.accuracy)) json_object_set_new(result, "accuracy", json_real(metrics.accuracy));
+    set_measure(result, is_test ? "test_" : prefix, "loss", metrics.loss);
+    if (is_test && !json_object_get(result, "loss")) set_measure(result, "", "loss", metrics.loss);
+    if (!isnan(metrics.accuracy)) set_measure(result, prefix, "accuracy", metrics.accuracy);
+    if (!isnan(errors.rmse)) {
+        say(given, ", RMSE %.4g, MAE %.4g", errors.rmse, errors.mae);
+        set_measure(result, prefix, "rmse", errors.rmse);
+        set_measure(result, prefix, "mae", errors.mae);
+    }
+    say(given, "\n");
 }
 
 static int on_progress(const wick_progress *progress, void *user) {
     training *t = user;
     const invocation *given = t->given;
     t->latest = *progress->metrics;
+    t->best_step = progress->best_step;
     say(given, "epoch %" PRId64 ", step %" PRId64 ": ", progress->epoch + !progress->end_of_epoch, progress->step);
     say_metrics(given, progress->metrics);
+    if (progress->validation) {
+        say(given, "; validation ");
+        say_metrics(given, progress->validation);
+    }
+    say(given, "\n");
     if (!given->save_every || progress->step % given->save_every || progress->step == progress->last_step) return 0;
     double start = seconds();
     must(wick_save(t->model, given->out));
@@ -66,18 +90,47 @@ static int on_progress(const wick_progress *progress, void *user) {
     return 0;
 }
 
-void command_train(const invocation *given, wick_model *model) {
+static volatile sig_atomic_t interrupted;
+
+static void note_interrupt(int signal_number) { interrupted = signal_number; }
+
+/* A second Ctrl-C ends the program at once. */
+static void catch_interrupt(void) {
+    sigaction(SIGINT, &(struct sigaction){.sa_handler = note_interrupt, .sa_flags = (int)(SA_RESETHAND | SA_RESTART)},
+              NULL);
+}
+
+static void check_usage(const invocation *given) {
     if (given->save_every && !given->out) quit(EXIT_USAGE, "--save-every needs --out");
     if (given->steps && given->epochs) quit(EXIT_USAGE, "give --steps or --epochs, not both");
-    wick_data *train = load_split(given, WICK_TRAIN_SPLIT), *test = load_split(given, WICK_TEST_SPLIT);
+    if (given->patience && isnan(given->validation)) quit(EXIT_USAGE, "--patience needs --validation");
+    if (given->validation == 0 || given->validation >= 1)
+        quit(EXIT_USAGE, "--validation takes a share between 0 and 1, such as 0.1");
+}
+
+/* A resumed run may repeat the option that it was started with. */
+static bool resumes_standardized(const wick_model *model) {
     wick_model_info info = info_of(model);
+    for (int i = 0; info.steps && i < info.layers; i++) {
+        wick_item layer;
+        must(wick_get_item(model, WICK_LAYER, i, &layer));
+        if (!strcmp(layer.type, "standardize")) return true;
+    }
+    return false;
+}
+
+static json_t *fit_and_save(const invocation *given, wick_model *model, const wick_data *train,
+                            const wick_data *validation) {
+    wick_model_info info = info_of(model);
+    training t = {given, model, .best_step = -1};
+    if (!isnan(given->lr)) must(wick_set_lr(model, NULL, given->lr));
+    catch_interrupt();
     say(given, "training on %s (%s) in %s\n", info.device, info.device_name, wick_precision_name(info.precision));
-    if (given->out) check_writable(given->out);
-    training t = {given, model};
     double start = seconds();
     must(wick_fit(model, train,
                   &(wick_fit_options){given->epochs, given->steps, given->batch, .resume = true,
-                                      .on_progress = on_progress, .user = &t, .report_every = given->save_every}));
+                                      .on_progress = on_progress, .user = &t, .report_every = given->save_every,
+                                      .validation = validation, .patience = given->patience, .stop = &interrupted}));
     double elapsed = seconds() - start - t.saving_seconds;
     if (t.latest.samples)
         say(given, "%" PRId64 " steps in %.3f s\n", info_of(model).steps - info.steps, elapsed);
@@ -86,18 +139,46 @@ void command_train(const invocation *given, wick_model *model) {
     if (given->out) must(wick_save(model, given->out));
     json_t *result = begin_result(model);
     json_object_set_new(result, "train_seconds", json_real(elapsed));
-    if (t.latest.samples) json_object_set_new(result, "loss", json_measure(t.latest.loss));
-    if (test) report_test(given, model, test, result);
+    if (t.latest.samples) set_measure(result, "", "loss", t.latest.loss);
+    if (given->patience && t.best_step >= 0) {
+        say(given, "kept the weights of step %" PRId64 "\n", t.best_step);
+        json_object_set_new(result, "best_step", json_integer(t.best_step));
+    }
+    return result;
+}
+
+void command_train(const invocation *given, wick_model *model) {
+    check_usage(given);
+    wick_data *all = load_split(given, model, WICK_TRAIN_SPLIT), *test = load_split(given, model, WICK_TEST_SPLIT);
+    wick_data *rest = NULL, *validation = NULL;
+    wick_model *scaled = NULL;
+    if (given->out) check_writable(given->out);
+    if (!isnan(given->validation)) must(wick_data_split(&rest, &validation, all, given->validation));
+    const wick_data *train = rest ? rest : all;
+    if (given->standardize && !resumes_standardized(model)) must(wick_model_standardized(&scaled, model, train));
+    if (scaled) model = scaled;
+    json_t *result = fit_and_save(given, model, train, validation);
+    if (interrupted) {
+        say(given, "interrupted; %s%s\n", given->out ? "saved to " : "nothing is saved without --out",
+            given->out ? given->out : "");
+        json_object_set_new(result, "interrupted", json_true());
+    } else {
+        if (validation) report_split(given, model, validation, false, result);
+        if (test) report_split(given, model, test, true, result);
+    }
     end_result(given, result);
-    wick_data_free(train);
+    wick_model_free(scaled);
+    wick_data_free(rest);
+    wick_data_free(validation);
+    wick_data_free(all);
     wick_data_free(test);
 }
 
 void command_eval(const invocation *given, wick_model *model) {
-    wick_data *test = load_split(given, WICK_TEST_SPLIT);
+    wick_data *test = load_split(given, model, WICK_TEST_SPLIT);
     if (!test) quit(EXIT_FAILURE, "%s", wick_error());
     json_t *result = begin_result(model);
-    report_test(given, model, test, result);
+    report_split(given, model, test, true, result);
     end_result(given, result);
     wick_data_free(test);
 }
