@@ -18,6 +18,8 @@ void command_eval(const invocation *given, wick_model *model);
 void command_predict(const invocation *given, wick_model *model);
 void command_gradcheck(const invocation *given, wick_model *model);
 void command_inspect(const invocation *given, wick_model *model);
+/* A command that takes no words gets no model. */
+void command_devices(const invocation *given, wick_model *none);
 
 /* report.c. Prints for people, unless --json keeps standard output for the result. */
 void say(const invocation *given, const char *format, ...) __attribute__((format(printf, 2, 3)));

@@ -12,6 +12,7 @@ static const char help[] =
     "       wick predict MODEL IN.npy OUT.npy [--probabilities | --classes]\n"
     "       wick gradcheck MODEL [--data DATA] [--batch N]\n"
     "       wick inspect MODEL [--plan] [--batch N]\n"
+    "       wick devices\n"
     "\n"
     "MODEL is a JSON description or a checkpoint. Training from a checkpoint resumes it, and --steps and --epochs\n"
     "count from the start of the whole run. Ctrl-C ends it early, and still saves to --out.\n"
@@ -56,8 +57,8 @@ static void run_command(const command *chosen, invocation *given, int argc, char
     argv[count] = NULL;
     given->words = argv;
     given->model.threads = given->threads > INT32_MAX ? INT32_MAX : (int32_t)given->threads;
-    wick_model *model;
-    must(wick_load(&model, argv[0], &given->model));
+    wick_model *model = NULL;
+    if (count) must(wick_load(&model, argv[0], &given->model));
     chosen->run(given, model);
     wick_model_free(model);
 }
@@ -90,6 +91,7 @@ int main(int argc, char **argv) {
          {{"probabilities", .flag = &given.probabilities}, {"classes", .flag = &given.classes}}},
         {"gradcheck", "MODEL", 1, 1, command_gradcheck, {data, batch}},
         {"inspect", "MODEL", 1, 1, command_inspect, {batch, {"plan", .flag = &given.plan}}},
+        {"devices", "[--json]", 0, 0, command_devices},
     };
     for (int i = 1; i < argc; i++) {
         if (!strcmp(argv[i], "--help") || !strcmp(argv[i], "-h")) return fputs(help, stdout) == EOF;

@@ -117,15 +117,81 @@ static void check_streaming(const char *json, int64_t samples, int64_t budget, w
     wick_model_free(whole), wick_model_free(streamed);
 }
 
-TEST(streaming_gives_the_same_bits) {
+TEST(streaming_small_or_unshuffled_batches_gives_the_same_bits) {
     check_streaming(SMALL_CLASSIFIER, 1025, 6000, (wick_fit_options){.steps = 140, .batch = 16});
     check_streaming(SMALL_CLASSIFIER, 1024, 14000, (wick_fit_options){.steps = 140, .batch = 16, .no_shuffle = true});
     check_streaming(SMALL_CLASSIFIER, 1000, 6000,
                     (wick_fit_options){.steps = 70, .batch = 16, .on_progress = record, .validation_share = 0.5});
     if (on_emulator) return;
-    /* Many threads and replayed graphs, with the copy far ahead of the steps and then behind them. */
+    /* With many threads and replayed graphs. */
     check_streaming(WIDE_CLASSIFIER, 6000, 2 << 20, (wick_fit_options){.steps = on_gpu ? 5000 : 300, .batch = 24});
-    check_streaming(SMALL_CLASSIFIER, 300000, 2 << 20, (wick_fit_options){.steps = on_gpu ? 900 : 50, .batch = 8192});
+    check_streaming(SMALL_CLASSIFIER, 300000, 2 << 20,
+                    (wick_fit_options){.steps = on_gpu ? 900 : 50, .batch = 8192, .no_shuffle = true});
+}
+
+/* One run goes at full speed. The other stops, resumes and validates in the middle of slots. */
+TEST(large_streamed_batches_do_not_depend_on_pauses) {
+    int64_t size = on_emulator ? 400 : 5000, steps = on_gpu && !on_emulator ? 1000 : 50;
+    wick_model *hasty = model_with(SMALL_CLASSIFIER, (wick_model_options){.threads = 3}),
+               *slow = model_with(SMALL_CLASSIFIER, (wick_model_options){.threads = 1, .debug = WICK_NO_REPLAY});
+    batch b = random_batch(hasty, 21 * size + 77, 2, 0);
+    wick_data *data = data_of(&b), *rest, *held_out;
+    OK(wick_data_split(&rest, &held_out, data, 0.1));
+    wick_fit_options options = {.steps = steps, .batch = size, .resume = true, .memory_budget = 3 * 5 * size * 24};
+    OK(wick_fit(hasty, rest, &options));
+    options.validation = held_out;
+    options.validate_every = 11;
+    options.report_every = 3;
+    for (options.steps = 10; options.steps <= steps; options.steps += 10) OK(wick_fit(slow, rest, &options));
+    assert_true(same_weights(hasty, slow));
+    wick_data_free(data), wick_data_free(rest), wick_data_free(held_out);
+    batch_free(b);
+    wick_model_free(hasty), wick_model_free(slow);
+}
+
+typedef struct {
+    double middle, sum, squares, first[2];
+    int batches;
+} batch_means;
+
+static int note_mean(const wick_progress *progress, void *user) {
+    batch_means *m = user;
+    double distance = progress->metrics->loss - m->middle, samples = (double)progress->metrics->samples;
+    if (m->sum == 0) m->first[progress->epoch] = distance;
+    m->sum += progress->metrics->loss * samples;
+    m->squares += distance * distance * samples;
+    m->batches++;
+    if (!progress->end_of_epoch) return 0;
+    NEAR(m->sum, m->middle * (2 * m->middle + 1), 0.01);
+    m->sum = 0;
+    return 0;
+}
+
+/* With a weight of 1 and a rate of 0, a sample's loss is its place in the sorted data. */
+TEST(large_streamed_batches_cover_and_mix_sorted_data) {
+    enum { SAMPLES = 70013, BATCH = 1024 };
+    if (on_emulator) skip();
+    static double pairs[SAMPLES][2];
+    for (int i = 0; i < SAMPLES; i++) {
+        pairs[i][0] = 1000 * random_number();
+        pairs[i][1] = pairs[i][0] + sqrt(i);
+    }
+    batch b = {.count = 2};
+    for (int i = 0; i < 2; i++)
+        b.arrays[i] = (wick_buffer){NULL, &pairs[0][i], WICK_SHAPE(SAMPLES), WICK_FLOAT64, .row_stride = 2};
+    wick_data *data = data_of(&b);
+    wick_model *model = model_of(ONE_WEIGHT, WICK_F64);
+    set_parameter(model, "dense_1.weight", (double[]){1}, 1);
+    OK(wick_set_lr(model, NULL, 0));
+    batch_means m = {(SAMPLES - 1) / 2.0};
+    OK(wick_fit(model, data,
+                &(wick_fit_options){2, .batch = BATCH, .on_progress = note_mean, .user = &m, .report_every = 1,
+                                    .memory_budget = 3 * 17 * BATCH * 16}));
+    /* The variance of a batch's mean: 1 for independent samples, and 8 if groups of neighbours stayed together. */
+    double variance = m.squares / m.batches / ((double)SAMPLES * SAMPLES / 12);
+    assert_true(m.batches == 138 && variance < 2.5 && m.first[0] != m.first[1]);
+    wick_data_free(data);
+    wick_model_free(model);
 }
 
 TEST(overlapping_windows_of_bytes_are_streamed) {
@@ -264,6 +330,8 @@ TEST(wrong_options_are_refused_before_any_step) {
 }
 
 RUN_TESTS(T(a_share_is_held_out_and_validating_disturbs_nothing), T(patience_ends_with_the_best_weights_and_statistics),
-          T(streaming_gives_the_same_bits), T(overlapping_windows_of_bytes_are_streamed),
-          T(more_data_than_the_gpu_holds_is_streamed_unasked), T(a_callback_trains_as_its_arrays_would),
-          T(a_flag_stops_training_with_a_last_report), T(wrong_options_are_refused_before_any_step))
+          T(streaming_small_or_unshuffled_batches_gives_the_same_bits),
+          T(large_streamed_batches_do_not_depend_on_pauses), T(large_streamed_batches_cover_and_mix_sorted_data),
+          T(overlapping_windows_of_bytes_are_streamed), T(more_data_than_the_gpu_holds_is_streamed_unasked),
+          T(a_callback_trains_as_its_arrays_would), T(a_flag_stops_training_with_a_last_report),
+          T(wrong_options_are_refused_before_any_step))

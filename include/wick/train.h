@@ -7,6 +7,7 @@
 
 #include <signal.h>
 #include <wick/base.h>
+#include <wick/device.h>
 
 typedef struct wick_metrics {
     double loss;     /* the weighted sum of the losses, averaged over the samples */
@@ -41,8 +42,8 @@ typedef struct wick_fit_options {
     /* Stops after this many validations in a row without a lower loss. However the call ends, it then leaves the
      * weights and running statistics that had the lowest. Default: neither. */
     int64_t patience;
-    /* The bytes of device memory that host data may take; what does not fit is streamed, in the same order.
-     * Default: three quarters of what the GPU has free. */
+    /* The bytes of device memory that host data may take; what does not fit is streamed (docs/data.md).
+     * Default: three quarters of what is free on the GPU and within wick_limit_memory. */
     int64_t memory_budget;
     /* Once this is nonzero, as a signal handler may make it, a step within a fraction of a second is the last. */
     const volatile sig_atomic_t *stop;

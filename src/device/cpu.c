@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 enum { DEFAULT_THREAD_LIMIT = 16, GEMM_KERNEL_LIMIT = 2048 };
 
@@ -108,6 +109,12 @@ static wick_status cpu_claim(device *d, conveyor *c) {
 static wick_status cpu_send(device *d, conveyor *c, const parcel *parts, int count) {
     (void)d, (void)c, (void)parts, (void)count;
     return WICK_OK;
+}
+
+double host_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
 int host_threads(const wick_model_options *options) {

@@ -3,20 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#ifndef WICK_HAS_CUDA
-wick_status cuda_open(device **d, int ordinal, const wick_model_options *options) {
-    (void)d, (void)ordinal, (void)options;
-    return FAIL(WICK_DEVICE_ERROR, "this build of wick has no CUDA");
-}
-
-wick_status cuda_allocate_shared(int ordinal, int64_t bytes, char **memory) {
-    (void)bytes, (void)memory;
-    return cuda_open(NULL, ordinal, NULL);
-}
-
-void cuda_release_shared(int ordinal, char *memory) { (void)ordinal, (void)memory; }
-#endif
-
 static wick_status open_named(device **d, const char *name, const wick_model_options *options) {
     if (!strcmp(name, "cpu")) return cpu_open(d, options);
     if (!strcmp(name, "cuda")) return cuda_open(d, -1, options);
@@ -45,10 +31,14 @@ void binding_gather(const binding *from, int64_t first, int64_t count, char *to)
     }
 }
 
+void copy_rows(char *to, int64_t to_stride, const char *from, int64_t from_stride, int64_t rows, int64_t bytes) {
+    if (to_stride == bytes && from_stride == bytes)
+        memcpy(to, from, (size_t)(rows * bytes));
+    else
+        for (int64_t i = 0; i < rows; i++) memcpy(to + i * to_stride, from + i * from_stride, (size_t)bytes);
+}
+
 void binding_scatter(const binding *to, const char *from) {
     int64_t bytes = binding_sample_bytes(to);
-    if (to->stride == bytes)
-        memcpy(to->data, from, (size_t)(to->samples * bytes));
-    else
-        for (int64_t i = 0; i < to->samples; i++) memcpy(to->data + i * to->stride, from + i * bytes, (size_t)bytes);
+    copy_rows(to->data, to->stride, from, bytes, to->samples, bytes);
 }

@@ -52,7 +52,7 @@ typedef struct {
     wick_status (*wait)(device *d, bool *may_have_fault);
     /* Work that is queued from now on comes after what is queued so far on another opening of the same device. */
     wick_status (*follow)(device *d, device *leader);
-    /* INT64_MAX on the CPU. */
+    /* Within the caller's limit; INT64_MAX on the CPU. */
     wick_status (*free_memory)(device *d, int64_t *bytes);
     conveyor_calls conveyor;
 } device_calls;
@@ -71,6 +71,8 @@ wick_status device_open(device **d, const wick_model_options *options);
 
 /* The host threads that a model may use, the caller's included. */
 int host_threads(const wick_model_options *options);
+/* A clock that never goes back. */
+double host_seconds(void);
 
 wick_status cpu_open(device **d, const wick_model_options *options);
 /* An ordinal of -1 chooses one. */
@@ -80,6 +82,8 @@ wick_status cuda_open(device **d, int ordinal, const wick_model_options *options
 wick_status cuda_allocate_shared(int ordinal, int64_t bytes, char **memory);
 void cuda_release_shared(int ordinal, char *memory);
 
+/* On the host. Sizes and strides are in bytes. */
+void copy_rows(char *to, int64_t to_stride, const char *from, int64_t from_stride, int64_t rows, int64_t bytes);
 /* Copies `count` bytes, from byte `first` on, of a host buffer's samples without their gaps. */
 void binding_gather(const binding *from, int64_t first, int64_t count, char *to);
 /* The reverse, for all of it. */

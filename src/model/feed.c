@@ -5,7 +5,9 @@
 #include "model/predict.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 /* A slot is large enough to hide the calls around it. A callback's is small, since the GPU idles while the first one
  * after each report is filled. */
@@ -183,33 +185,63 @@ static int64_t call_back(const feeds *f, const slot_view *view, int64_t batch, i
     return steps;
 }
 
-static wick_status stream_steps(feeds *f, int64_t batch, bool shuffles, int64_t *steps, bool *ends) {
-    const wick_model *model = f->model;
-    const wick_data *data = f->training.data;
-    int64_t room = slot_samples(f, data) / batch;
-    int64_t wanted = *steps = smaller(*steps, room < ROUND_STEPS ? room : room / ROUND_STEPS * ROUND_STEPS);
+static int64_t slot_steps(const feeds *f) {
+    int64_t room = slot_samples(f, f->training.data) / f->batch;
+    return room < ROUND_STEPS ? room : room / ROUND_STEPS * ROUND_STEPS;
+}
+
+static wick_status load_from_callback(feeds *f, int64_t batch, int64_t *steps, bool *ends) {
+    int64_t wanted = smaller(*steps, slot_steps(f));
     slot_view view;
-    TRY(claim_slot(f, data, &view));
-    if (data->fill)
-        *steps = call_back(f, &view, batch, wanted);
-    else
-        gather_samples(f->streamer->pool, &(gathering){data, view.arrays, shuffles, model->clock.seed, model->epoch,
-                                                       model->position, wanted * batch});
+    TRY(claim_slot(f, f->training.data, &view));
+    *steps = call_back(f, &view, batch, wanted);
     *ends = *steps < wanted;
-    return *steps ? send_slot(f, &view, *steps * batch, &f->call, RUN_STEP) : WICK_OK;
+    f->window = (epoch_part){f->model->epoch, f->model->position, *steps * batch};
+    return *steps ? send_slot(f, &view, f->window.count, &f->call, RUN_STEP) : WICK_OK;
+}
+
+static wick_status load_window(feeds *f, epoch_part window, int64_t group) {
+    if (!memcmp(&window, &f->window, sizeof window)) return WICK_OK;
+    slot_view view;
+    TRY(claim_slot(f, f->training.data, &view));
+    gather_samples(f->streamer->pool, &(gathering){f->training.data, view.arrays, group, f->model->clock.seed,
+                                                   window.epoch, window.first, window.count});
+    f->window = window;
+    return send_slot(f, &view, window.count, &f->call, RUN_STEP);
+}
+
+/* The host picks small samples one by one at a fraction of the copy's rate. So for large batches it picks groups of
+ * neighbours, and the device shuffles the slot once more. */
+static int64_t choose_group(const feeds *f) {
+    enum { GROUP_BYTES = 4096, LEAST_GROUPS_IN_A_BATCH = 128 };
+    return larger(1, smaller(GROUP_BYTES / data_sample_bytes(f->training.data), f->batch / LEAST_GROUPS_IN_A_BATCH));
+}
+
+/* A window that the device shuffles has a fixed place in the epoch, wherever calls and reports cut it. */
+static wick_status load_from_arrays(feeds *f, int64_t batch, int64_t group, int64_t *steps) {
+    int64_t position = f->model->position, size = slot_steps(f) * f->batch;
+    int64_t first = group > 1 ? position - position / f->batch * f->batch % size : position;
+    int64_t end = smaller(first + size, data_samples(f->training.data));
+    *steps = smaller(*steps, (end - position) / batch);
+    return load_window(f, (epoch_part){f->model->epoch, first, group > 1 ? end - first : *steps * batch}, group);
 }
 
 wick_status feed_steps(feeds *f, int64_t batch, bool shuffles, int64_t *steps, bool *ends) {
     wick_model *model = f->model;
     const wick_data *data = f->training.data;
-    bool is_streamed = f->training.is_streamed;
+    int64_t samples = data_samples(data), first = 0;
     *ends = false;
-    if (is_streamed) TRY(stream_steps(f, batch, shuffles, steps, ends));
-    int64_t samples = is_streamed ? slot_samples(f, data) : data_samples(data);
+    if (f->training.is_streamed) {
+        int64_t group = shuffles && !data->fill ? choose_group(f) : 0;
+        TRY(data->fill ? load_from_callback(f, batch, steps, ends) : load_from_arrays(f, batch, group, steps));
+        shuffles = group > 1;
+        samples = shuffles ? f->window.count : slot_samples(f, data);
+        first = f->window.first;
+    }
     f->call.request.batch = batch;
-    f->call.order = (sample_order){(uint32_t)samples, (uint32_t)batch, shuffles && !is_streamed};
+    f->call.order = (sample_order){(uint32_t)samples, (uint32_t)batch, shuffles};
     model->clock.epoch = (uint64_t)model->epoch;
-    model->clock.position = is_streamed ? 0 : (uint64_t)model->position;
+    model->clock.position = (uint64_t)(model->position - first);
     return WICK_OK;
 }
 
@@ -217,6 +249,7 @@ wick_status feed_validation(feeds *f, wick_metrics *metrics) {
     wick_model *model = f->model;
     const wick_data *data = f->validation.data;
     if (!f->validation.is_streamed) return wick_evaluate(model, data, metrics);
+    f->window.count = 0; /* its slot is about to be reused */
     TRY(model_clear_tally(model, TALLY_EVALUATION));
     for (int64_t first = 0, count; first < data_samples(data); first += count) {
         slot_view view;
@@ -229,4 +262,33 @@ wick_status feed_validation(feeds *f, wick_metrics *metrics) {
     }
     TRY(model_read_tally(model, TALLY_EVALUATION, metrics));
     return wick_sync(model);
+}
+
+static wick_status time_copies(const feeds *f, double *rate) {
+    enum { ROUNDS = 4, COPIES = 8 };
+    const streamer *s = f->streamer;
+    double best = 0;
+    for (int round = 0; round < ROUNDS; round++) {
+        double start = host_seconds();
+        for (int copy = 0; copy < COPIES; copy++) {
+            TRY(s->device->calls->conveyor.claim(s->device, s->conveyor));
+            TRY(s->device->calls->conveyor.send(s->device, s->conveyor, &(parcel){0, SLOT_BYTES}, 1));
+        }
+        TRY(wick_sync(f->model));
+        best = fmax(best, (double)COPIES * SLOT_BYTES / (host_seconds() - start));
+    }
+    *rate = best;
+    return WICK_OK;
+}
+
+wick_status wick_measure_copy_rate(wick_model *model, double *rate) {
+    REQUIRE(model);
+    REQUIRE(rate);
+    *rate = INFINITY;
+    if (model->device->ordinal < 0) return WICK_OK;
+    feeds f = {model};
+    wick_status status = take_streamer(&f, SLOT_BYTES);
+    if (!status) status = time_copies(&f, rate);
+    streamer_close(f.streamer);
+    return status;
 }

@@ -10,11 +10,16 @@ typedef struct {
 } feed;
 
 typedef struct {
+    int64_t epoch, first, count; /* the last two in samples */
+} epoch_part;
+
+typedef struct {
     wick_model *model;
     feed training, validation;
     int64_t batch;
     call call; /* for the training steps */
     struct streamer *streamer;
+    epoch_part window; /* the training samples in the current slot */
 } feeds;
 
 /* Checks the data sets against the model, and places them within a budget (0: the default). `validation` may be NULL.

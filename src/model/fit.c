@@ -7,7 +7,6 @@
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
-#include <time.h>
 
 /* How far training may run ahead of a fault's report. */
 enum { STEPS_BETWEEN_CHECKS = 4096 };
@@ -82,18 +81,12 @@ static wick_status run_stretch(fit_run *run) {
     return WICK_OK;
 }
 
-static double seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
-
 /* Queued steps cannot be taken back, so with a flag to watch, checks start close together and spread out while they
  * come sooner than a person would notice. */
 static wick_status check_in(fit_run *run) {
     if (is_multiple(current_step(run->model), run->check_every)) {
         TRY(wick_sync(run->model));
-        double now = seconds();
+        double now = host_seconds();
         if (run->check_every < STEPS_BETWEEN_CHECKS && now - run->checked_at < 0.05) run->check_every *= 2;
         run->checked_at = now;
     }
@@ -142,7 +135,7 @@ static wick_status train(fit_run *run) {
     int64_t start = run->reported_step = run->validated_step = current_step(model);
     wick_metrics before;
     run->check_every = run->options.stop ? 1 : STEPS_BETWEEN_CHECKS;
-    run->checked_at = seconds();
+    run->checked_at = host_seconds();
     TRY(model_clear_tally(model, TALLY_TRAINING));
     /* A run that goes on from earlier training has to beat that. */
     if (run->options.patience && start && start < run->last_step) TRY(validate(run, &before));

@@ -2,6 +2,7 @@
 #include "model/predict.h"
 
 #include "core/options.h"
+#include "device/float_mode.h"
 #include "model/data.h"
 
 #include <stdlib.h>
@@ -92,7 +93,9 @@ wick_status visit_values(wick_model *model, const wick_data *data, const int *no
             outputs[i] = (wick_buffer){node_at(model->graph, nodes[i])->name, values + i * shape.dims[0] * size, shape,
                                        WICK_FLOAT64};
         status = wick_predict(model, inputs, data->arrays.count, outputs, count, WICK_RAW);
+        float_mode hosts = float_mode_enter(); /* the values may be Inf, and the host may trap on that */
         if (!status) visit(values, shape.dims[0] * size, user);
+        float_mode_leave(hosts);
     }
     free(values);
     return status;

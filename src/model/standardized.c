@@ -54,8 +54,8 @@ static wick_status measure(const editor *e, int index) {
     column_sums c = {edit->mean, edit->std, edit->std + width, width};
     TRY(visit_values(e->model, e->data, &index, 1, add_rows, &c));
     for (int64_t col = 0; col < width; col++) {
+        if (!isfinite(c.squares[col])) return REFUSE("'%s' cannot be standardized: the data holds Inf or NaN", n->name);
         double shift = c.sums[col] / (double)c.rows, variance = c.squares[col] / (double)c.rows - shift * shift;
-        if (!isfinite(variance)) return REFUSE("'%s' cannot be standardized: the data holds Inf or NaN", n->name);
         edit->mean[col] = c.origin[col] + shift;
         edit->std[col] = variance > 0 ? sqrt(variance) : 1;
     }

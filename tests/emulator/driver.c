@@ -35,7 +35,12 @@ SUCCEEDS(cuDeviceGetCount(int *count), *count = 1)
 SUCCEEDS(cuDeviceGet(CUdevice *device, int ordinal), *device = 0)
 SUCCEEDS(cuDeviceGetName(char *name, int length, CUdevice device), snprintf(name, (size_t)length, "emulator"))
 SUCCEEDS(cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device),
-         *value = which == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT ? PROCESSORS : EMULATED_SHARED_BYTES)
+         *value = which == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT       ? PROCESSORS
+                  : which == CU_DEVICE_ATTRIBUTE_WARP_SIZE                ? 32
+                  : which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9
+                  : which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR ? 0
+                                                                          : EMULATED_SHARED_BYTES)
+SUCCEEDS(cuDeviceTotalMem(size_t *bytes, CUdevice device), *bytes = MEMORY_BYTES)
 SUCCEEDS(cuDeviceGetPCIBusId(char *bus, int length, CUdevice device), *bus = 0)
 SUCCEEDS(cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device), *context = (CUcontext)&handle)
 SUCCEEDS(cuCtxGetCurrent(CUcontext *context), *context = NULL)
@@ -44,6 +49,7 @@ SUCCEEDS(cuCtxPushCurrent(CUcontext context))
 SUCCEEDS(cuCtxPopCurrent(CUcontext *context))
 SUCCEEDS(cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode))
 SUCCEEDS(cuStreamCreate(CUstream *stream, unsigned flags), *stream = (CUstream)&handle)
+SUCCEEDS(cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priority), *stream = (CUstream)&handle)
 SUCCEEDS(cuStreamDestroy(CUstream stream))
 SUCCEEDS(cuStreamSynchronize(CUstream stream))
 SUCCEEDS(cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status), *status = CU_STREAM_CAPTURE_STATUS_NONE)
@@ -55,6 +61,8 @@ SUCCEEDS(cuEventRecord(CUevent event, CUstream stream))
 SUCCEEDS(cuEventSynchronize(CUevent event))
 SUCCEEDS(cuMemPoolCreate(CUmemoryPool *pool, const CUmemPoolProps *properties), *pool = (CUmemoryPool)&handle)
 SUCCEEDS(cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute which, void *value))
+SUCCEEDS(cuMemPoolGetAttribute(CUmemoryPool pool, CUmemPool_attribute which, void *value), *(cuuint64_t *)value = 0)
+SUCCEEDS(cuMemPoolTrimTo(CUmemoryPool pool, size_t kept))
 SUCCEEDS(cuMemHostAlloc(void **memory, size_t bytes, unsigned flags),
          *memory = aligned_alloc(256, (bytes + 255) / 256 * 256))
 SUCCEEDS(cuMemFreeHost(void *memory), free(memory))

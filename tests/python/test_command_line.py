@@ -140,6 +140,14 @@ def test_inspect_and_gradcheck(data):
     assert check["passed"] and len(check["tensors"]) == 6
 
 
+def test_devices_lists_the_one_in_use():
+    report = result("devices")
+    listed = [device["device"] for device in report["devices"]]
+    assert listed[0] == "cpu" and report["device"] in listed and report["device"].startswith(wick.DEVICE)
+    assert report["cuda_built"] or listed == ["cpu"]
+    assert all(f"{device['device']}: {device['name']}" in run("devices") for device in report["devices"])
+
+
 def test_the_example_and_the_benchmark_run(data, tmp_path):
     example = subprocess.run(
         [wick.BUILD / "examples/mnist", data, tmp_path / "m.h5"], capture_output=True, text=True, check=True

@@ -1,39 +1,14 @@
 /* Opening a GPU, and the back end's entry points. Each makes the context current and leaves the thread as it was. */
 #include "device/cuda/backend.h"
 
-#include <inttypes.h>
+#include "device/cuda/ledger.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 
-typedef struct {
-    CUstreamCaptureMode capture_mode;
-    bool pushed;
-} visit;
-
-/* In the relaxed mode, our allocations and waits do not break a capture in another of the host's threads. */
-static wick_status enter_context(CUcontext context, visit *v) {
-    *v = (visit){CU_STREAM_CAPTURE_MODE_RELAXED, false};
-    TRY(CUDA(cuCtxPushCurrent, context));
-    v->pushed = true;
-    cuda.cuThreadExchangeStreamCaptureMode(&v->capture_mode);
-    return WICK_OK;
-}
-
 static wick_status enter(const cuda_device *d, visit *v) {
-    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
     TRY(enter_context(d->gpu.context, v));
-    if (d->stream && !d->owns_stream) TRY(CUDA(cuStreamIsCapturing, d->stream, &capture));
-    return capture == CU_STREAM_CAPTURE_STATUS_NONE
-               ? WICK_OK
-               : REFUSE("the model's stream is being captured, and wick cannot join a capture");
-}
-
-static wick_status leave(visit *v, wick_status status) {
-    CUcontext ours;
-    if (!v->pushed) return status;
-    cuda.cuThreadExchangeStreamCaptureMode(&v->capture_mode);
-    cuda.cuCtxPopCurrent(&ours);
-    return status;
+    return d->stream && !d->owns_stream ? check_not_capturing(d->stream) : WICK_OK;
 }
 
 /* The body of an entry point. */
@@ -85,14 +60,14 @@ static wick_status cuda_follow(device *base, device *leader) {
     ON_GPU(CUDA(cuStreamWaitEvent, d->stream, ((cuda_device *)leader)->milestone, 0));
 }
 
-static wick_status ask_free_memory(int64_t *bytes) {
+static wick_status ask_free_memory(const cuda_device *d, int64_t *bytes) {
     size_t unused = 0, total = 0;
     TRY(CUDA(cuMemGetInfo, &unused, &total));
-    *bytes = (int64_t)unused;
+    *bytes = smaller((int64_t)unused, ledger_room(d->base.ordinal));
     return WICK_OK;
 }
 
-static wick_status cuda_free_memory(device *base, int64_t *bytes) { ON_GPU(ask_free_memory(bytes)); }
+static wick_status cuda_free_memory(device *base, int64_t *bytes) { ON_GPU(ask_free_memory(d, bytes)); }
 
 static wick_status cuda_open_conveyor(device *base, int64_t slot_bytes, conveyor **c) {
     ON_GPU(conveyor_open(d, slot_bytes, c));
@@ -198,7 +173,6 @@ wick_status cuda_open(device **result, int ordinal, const wick_model_options *op
                                        cuda_free_memory,
                                        {cuda_open_conveyor, cuda_close_conveyor, cuda_claim, cuda_send}};
     gpu shared;
-    TRY(driver_load());
     if (ordinal < 0) TRY(choose_gpu(&ordinal));
     TRY(gpu_acquire(ordinal, &shared));
     cuda_device *d = calloc(1, sizeof *d);
@@ -220,17 +194,15 @@ wick_status cuda_open(device **result, int ordinal, const wick_model_options *op
 wick_status cuda_allocate_shared(int ordinal, int64_t bytes, char **memory) {
     gpu shared;
     visit v;
-    CUdeviceptr address = 0;
     TRY(gpu_acquire(ordinal, &shared));
     wick_status status = enter_context(shared.context, &v);
-    status = leave(&v, status ? status : CUDA(cuMemAlloc, &address, (size_t)bytes));
-    *memory = (char *)(uintptr_t)address;
-    return status ? FAIL_WITHIN(status, "a data set of %" PRId64 " bytes", bytes) : WICK_OK;
+    status = leave(&v, status ? status : ledger_allocate(ordinal, shared.pool, NULL, bytes, memory));
+    return status ? FAIL_WITHIN(status, "a data set") : WICK_OK;
 }
 
 void cuda_release_shared(int ordinal, char *memory) {
     gpu shared;
     visit v = {0};
-    if (!gpu_acquire(ordinal, &shared) && !enter_context(shared.context, &v)) cuda.cuMemFree(device_address(memory));
+    if (!gpu_acquire(ordinal, &shared) && !enter_context(shared.context, &v)) ledger_release(ordinal, NULL, memory);
     leave(&v, WICK_OK);
 }

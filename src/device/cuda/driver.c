@@ -6,8 +6,9 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
+#include <wick/device.h>
 
-enum { MAX_GPUS = 64, OLDEST_DRIVER = 12030 };
+enum { OLDEST_DRIVER = 12030 };
 
 driver_functions cuda;
 static char load_failure[256];
@@ -51,7 +52,7 @@ wick_status driver_status(CUresult result, const char *call) {
 }
 
 /* NVML knows the free memory without making a context on every GPU. Its header is not part of every toolkit. */
-static int emptiest_gpu(int count) {
+void ask_nvml(int count, int64_t *free_bytes) {
     static const char *const names[] = {"nvmlInit_v2", "nvmlShutdown", "nvmlDeviceGetHandleByPciBusId_v2",
                                         "nvmlDeviceGetMemoryInfo"};
     typedef struct {
@@ -62,32 +63,39 @@ static int emptiest_gpu(int count) {
             (*memory)(void *handle, memory_info *info);
     } nvml;
     void *library = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL);
-    if (!library || load_functions(library, names, COUNT_OF(names), &nvml) || nvml.start()) return 0;
-    int best = 0;
-    unsigned long long most = 0;
+    for (int ordinal = 0; ordinal < count; ordinal++) free_bytes[ordinal] = -1;
+    if (!library || load_functions(library, names, COUNT_OF(names), &nvml) || nvml.start()) return;
     for (int ordinal = 0; ordinal < count; ordinal++) {
         char bus[32];
         CUdevice handle;
         void *same;
         memory_info info;
-        if (cuda.cuDeviceGet(&handle, ordinal) || cuda.cuDeviceGetPCIBusId(bus, sizeof bus, handle) ||
-            nvml.find(bus, &same) || nvml.memory(same, &info) || info.free <= most)
-            continue;
-        best = ordinal;
-        most = info.free;
+        if (!cuda.cuDeviceGet(&handle, ordinal) && !cuda.cuDeviceGetPCIBusId(bus, sizeof bus, handle) &&
+            !nvml.find(bus, &same) && !nvml.memory(same, &info))
+            free_bytes[ordinal] = (int64_t)info.free;
     }
     nvml.stop();
-    return best;
 }
 
 wick_status choose_gpu(int *ordinal) {
     CUcontext current = NULL;
-    int count = 0;
+    int count;
+    int64_t free_bytes[MAX_GPUS];
+    TRY(wick_count_gpus(&count));
     TRY(CUDA(cuCtxGetCurrent, &current));
     if (current) return CUDA(cuCtxGetDevice, ordinal);
-    TRY(CUDA(cuDeviceGetCount, &count));
-    *ordinal = count > 1 ? emptiest_gpu(count) : 0;
+    if (count > 1) ask_nvml(count, free_bytes);
+    *ordinal = 0;
+    for (int other = 1; other < count; other++)
+        if (free_bytes[other] > free_bytes[*ordinal]) *ordinal = other;
     return WICK_OK;
+}
+
+wick_status gpu_check(int ordinal) {
+    int count;
+    TRY(wick_count_gpus(&count));
+    if (ordinal >= 0 && ordinal < count) return WICK_OK;
+    return FAIL(WICK_DEVICE_ERROR, "there is no cuda:%d; this machine has %d GPUs", ordinal, count);
 }
 
 /* A pool of our own leaves the settings of the host's default pool alone. */
@@ -102,10 +110,7 @@ static wick_status make_pool(int ordinal, CUmemoryPool *pool) {
 wick_status gpu_acquire(int ordinal, gpu *result) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static CUmemoryPool pools[MAX_GPUS];
-    int count = 0;
-    TRY(CUDA(cuDeviceGetCount, &count));
-    if (ordinal >= smaller(count, MAX_GPUS))
-        return FAIL(WICK_DEVICE_ERROR, "there is no cuda:%d; this machine has %d GPUs", ordinal, count);
+    TRY(gpu_check(ordinal));
     TRY(CUDA(cuDeviceGet, &result->handle, ordinal));
     TRY(CUDA(cuDevicePrimaryCtxRetain, &result->context, result->handle));
     pthread_mutex_lock(&lock);
@@ -113,4 +118,29 @@ wick_status gpu_acquire(int ordinal, gpu *result) {
     result->pool = pools[ordinal];
     pthread_mutex_unlock(&lock);
     return status;
+}
+
+/* In the relaxed mode, our allocations and waits do not break a capture in another of the host's threads. */
+wick_status enter_context(CUcontext context, visit *v) {
+    *v = (visit){CU_STREAM_CAPTURE_MODE_RELAXED, false};
+    TRY(CUDA(cuCtxPushCurrent, context));
+    v->pushed = true;
+    cuda.cuThreadExchangeStreamCaptureMode(&v->capture_mode);
+    return WICK_OK;
+}
+
+wick_status leave(visit *v, wick_status status) {
+    CUcontext ours;
+    if (!v->pushed) return status;
+    cuda.cuThreadExchangeStreamCaptureMode(&v->capture_mode);
+    cuda.cuCtxPopCurrent(&ours);
+    return status;
+}
+
+wick_status check_not_capturing(CUstream stream) {
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    TRY(CUDA(cuStreamIsCapturing, stream, &capture));
+    return capture == CU_STREAM_CAPTURE_STATUS_NONE
+               ? WICK_OK
+               : REFUSE("the stream is being captured, and wick cannot join a capture");
 }

@@ -18,7 +18,8 @@
     X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) X(cuMemcpyDtoDAsync) X(cuMemcpy2DAsync) X(cuPointerGetAttributes) \
     X(cuFuncSetAttribute) X(cuFuncGetAttribute) X(cuLaunchKernelEx) X(cuGraphCreate) X(cuGraphDestroy) \
     X(cuGraphAddKernelNode) X(cuGraphAddDependencies_v2) X(cuGraphInstantiate) X(cuGraphLaunch) \
-    X(cuGraphExecDestroy) X(cuStreamWaitEvent) X(cuMemGetInfo)
+    X(cuGraphExecDestroy) X(cuStreamWaitEvent) X(cuMemGetInfo) X(cuDeviceTotalMem) X(cuMemPoolGetAttribute) \
+    X(cuMemPoolTrimTo) X(cuStreamCreateWithPriority)
 /* clang-format on */
 
 /* A member for a function of a library that is opened at run time. The name is expanded first, as the header maps
@@ -41,6 +42,13 @@ wick_status driver_status(CUresult result, const char *call);
 
 #define CUDA(function, ...) driver_status(cuda.function(__VA_ARGS__), #function)
 
+enum { MAX_GPUS = 64 };
+
+/* Loads the driver, and refuses a GPU that is not there. */
+wick_status gpu_check(int ordinal);
+/* The free memory of the first GPUs; -1 where it is not known. */
+void ask_nvml(int count, int64_t *free_bytes);
+
 /* The GPU that this thread is using, else the one with the most free memory. */
 wick_status choose_gpu(int *ordinal);
 
@@ -52,5 +60,16 @@ typedef struct {
 } gpu;
 
 wick_status gpu_acquire(int ordinal, gpu *result);
+
+/* A stay in a context, after which the thread is as it was. */
+typedef struct {
+    CUstreamCaptureMode capture_mode;
+    bool pushed;
+} visit;
+
+wick_status enter_context(CUcontext context, visit *v);
+/* Also after a failure to enter. Returns the status that it is given. */
+wick_status leave(visit *v, wick_status status);
+wick_status check_not_capturing(CUstream stream);
 
 static inline CUdeviceptr device_address(const void *pointer) { return (CUdeviceptr)(uintptr_t)pointer; }

@@ -1,22 +1,15 @@
 /* GPU memory, and the ways between it and the host's. */
 #include "device/cuda/backend.h"
-
-#include <inttypes.h>
+#include "device/cuda/ledger.h"
 
 /* Up to this size, kernels reach host buffers in pinned memory, which is sooner than a copy. */
 enum { MAPPED_LIMIT = 128 << 10, STAGING_ALIGNMENT = 256 };
 
 wick_status gpu_allocate(cuda_device *d, int64_t bytes, char **memory) {
-    CUdeviceptr address = 0;
-    wick_status status = CUDA(cuMemAllocFromPoolAsync, &address, (size_t)bytes, d->gpu.pool, d->stream);
-    *memory = (char *)(uintptr_t)address;
-    return status == WICK_OUT_OF_MEMORY ? FAIL(status, "out of GPU memory, asking for %" PRId64 " bytes", bytes)
-                                        : status;
+    return ledger_allocate(d->base.ordinal, d->gpu.pool, d->stream, bytes, memory);
 }
 
-void gpu_release(cuda_device *d, char *memory) {
-    if (memory) cuda.cuMemFreeAsync(device_address(memory), d->stream);
-}
+void gpu_release(cuda_device *d, char *memory) { ledger_release(d->base.ordinal, d->stream, memory); }
 
 wick_status ring_open(cuda_device *d) {
     void *memory;
