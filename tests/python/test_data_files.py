@@ -68,6 +68,7 @@ def test_every_form_of_a_data_set_trains_alike(tmp_path):
     ]:
         typed = {name: array.astype(real if name.endswith("x") else label) for name, array in arrays.items()}
         assert figures(model, write_hdf5(path, typed, **options), *words) == wanted
+    assert result("gradcheck", model, "--data", path)["passed"]
 
 
 def test_arrays_are_found_by_the_models_names(tmp_path):
