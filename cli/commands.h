@@ -8,8 +8,9 @@ typedef struct {
     char **words; /* after the command; the first is the model */
     wick_model_options model;
     const char *data, *out;
-    int64_t steps, epochs, batch, save_every, threads;
-    bool json, plan, probabilities, classes;
+    int64_t steps, epochs, batch, save_every, threads, patience;
+    double lr, validation; /* NaN: not given */
+    bool json, plan, probabilities, classes, standardize;
 } invocation;
 
 void command_train(const invocation *given, wick_model *model);
@@ -17,6 +18,8 @@ void command_eval(const invocation *given, wick_model *model);
 void command_predict(const invocation *given, wick_model *model);
 void command_gradcheck(const invocation *given, wick_model *model);
 void command_inspect(const invocation *given, wick_model *model);
+/* A command that takes no words gets no model. */
+void command_devices(const invocation *given, wick_model *none);
 
 /* report.c. Prints for people, unless --json keeps standard output for the result. */
 void say(const invocation *given, const char *format, ...) __attribute__((format(printf, 2, 3)));
