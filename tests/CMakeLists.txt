@@ -34,6 +34,8 @@ foreach(name ${suites})
   endif()
 endforeach()
 
+target_link_libraries(test_fuzz PRIVATE PkgConfig::HDF5 ZLIB::ZLIB)
+
 if(WICK_HAS_CUDA)
   add_executable(test_cuda_host test_cuda_host.cu)
   target_link_libraries(test_cuda_host PRIVATE test_support wick)

@@ -1,11 +1,50 @@
 #include "models.h"
 
 #include <dirent.h>
+#include <errno.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <signal.h>
+#include <spawn.h>
+#include <stdatomic.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+/* A stand-in for the disk, which the library calls in place of the C library's functions. */
+static _Atomic int64_t room_on_disk = -1; /* bytes; negative: enough */
+static atomic_bool flush_fails, flush_stalls;
+static sem_t flush_reached, flush_released;
+
+ssize_t write(int descriptor, const void *data, size_t size) {
+    if (!room_on_disk) {
+        errno = ENOSPC;
+        return -1;
+    }
+    if (room_on_disk > 0 && (int64_t)size > room_on_disk) size = (size_t)room_on_disk;
+    if (room_on_disk > 0) room_on_disk -= (int64_t)size;
+    return syscall(SYS_write, descriptor, data, size);
+}
+
+int fsync(int descriptor) {
+    if (atomic_exchange(&flush_stalls, false)) {
+        sem_post(&flush_reached);
+        sem_wait(&flush_released);
+    }
+    if (!flush_fails) return (int)syscall(SYS_fsync, descriptor);
+    errno = EDQUOT;
+    return -1;
+}
+
+static bool same_files(const char *first, const char *second) {
+    size_t sizes[2];
+    char *a = read_file(first, &sizes[0]), *b = read_file(second, &sizes[1]);
+    bool same = sizes[0] == sizes[1] && !memcmp(a, b, sizes[0]);
+    free(a), free(b);
+    return same;
+}
 
 static wick_model *loaded(const char *path, const char *device, wick_precision precision) {
     wick_model *model;
@@ -37,6 +76,152 @@ TEST(a_resumed_run_has_the_bits_of_an_unbroken_one) {
         batch_free(b);
         wick_model_free(models[0]), wick_model_free(models[1]);
     }
+}
+
+#define IMAGE_CLASSIFIER \
+    JSON({"input" : [6, 5, 3], "layers" : [ {"type" : "conv2d", "filters" : 4, "kernel" : 3}, {"type" : "batchnorm"},  \
+          {"type" : "relu"}, {"type" : "flatten"}, {"type" : "dropout"}, {"type" : "dense", "units" : 2} ],           \
+          "loss" : "cross_entropy", "train" : {"optimizer" : "adam"}})
+
+static int lower_rate(const wick_progress *progress, void *model) {
+    return progress->step % 3 == 0 && wick_set_lr(model, NULL, 0.01 / (double)progress->step) != WICK_OK;
+}
+
+/* On the same 50 samples in every process. */
+static void train_until(wick_model *model, int64_t step, int64_t samples) {
+    seed_random(1);
+    batch b = random_batch(model, 50, 2, 0);
+    wick_data *data = data_of(&b);
+    OK(wick_fit(model, data,
+                &(wick_fit_options){.steps = step,
+                                    .batch = samples,
+                                    .resume = true,
+                                    .on_progress = lower_rate,
+                                    .user = model,
+                                    .report_every = 3}));
+    wick_data_free(data);
+    batch_free(b);
+}
+
+static const char resume_word[] = "--resume";
+
+/* What this program does when it is started again: test_checkpoints DEVICE --resume PATH PRECISION.
+ * It ends with the save under way and the model not freed. */
+static int resume_and_exit(char **argv) {
+    static wick_model *model;
+    model = loaded(argv[3], argv[1], (wick_precision)(*argv[4] - '0'));
+    train_until(model, 20, 6);
+    return wick_save_in_background(model, argv[3]);
+}
+
+TEST(a_new_process_resumes_with_the_same_bits_and_its_exit_waits_for_the_save) {
+    FOR_PRECISIONS (precision) {
+        wick_model *whole = model_of(IMAGE_CLASSIFIER, precision), *part = model_of(IMAGE_CLASSIFIER, precision);
+        const char *path = scratch_path("part.h5");
+        train_until(whole, 20, 6);
+        OK(wick_save(whole, scratch_path("whole.h5")));
+        train_until(part, 7, 6);
+        OK(wick_save(part, path));
+        pid_t child;
+        int outcome;
+        const char *words[] = {"resume", test_device, resume_word, path, (char[]){(char)('0' + precision), 0}, NULL};
+        assert_int_equal(posix_spawn(&child, "/proc/self/exe", NULL, NULL, (char **)words, environ), 0);
+        assert_true(waitpid(child, &outcome, 0) == child && outcome == 0);
+        assert_true(same_files(path, scratch_path("whole.h5")));
+        wick_model_free(whole), wick_model_free(part);
+    }
+}
+
+TEST(the_bundled_models_resume_with_the_same_bits) {
+    if (on_emulator) skip();
+    const char *const paths[] = {"../models/mnist-mlp.json", "../models/mnist-cnn.json", "../models/resnet20.json"};
+    for (int i = 0; i < COUNT_OF(paths); i++) {
+        wick_model *whole = loaded(paths[i], test_device, WICK_BF16);
+        train_until(whole, 3, 2);
+        OK(wick_save_in_background(whole, scratch_path("bundled.h5")));
+        train_until(whole, 5, 2);
+        OK(wick_wait_for_save(whole));
+        wick_model *resumed = loaded(scratch_path("bundled.h5"), test_device, WICK_BF16);
+        assert_int_equal(info_of(resumed).steps, 3);
+        train_until(resumed, 5, 2);
+        assert_true(same_weights(whole, resumed));
+        wick_model_free(whole), wick_model_free(resumed);
+    }
+}
+
+TEST(a_file_of_weights_only_predicts_alike_and_starts_training_anew) {
+    wick_model *model = model_of(WIDE_CLASSIFIER, WICK_F32), *fresh = model_of(WIDE_CLASSIFIER, WICK_F32);
+    size_t sizes[2];
+    train_until(model, 3, 8);
+    OK(wick_save(model, scratch_path("all.h5")));
+    OK(wick_save_weights(model, scratch_path("weights.h5")));
+    free(read_file(scratch_path("all.h5"), &sizes[0]));
+    free(read_file(scratch_path("weights.h5"), &sizes[1]));
+    assert_true(sizes[1] < sizes[0] * 35 / 100);
+    wick_model *deployed = loaded(scratch_path("weights.h5"), test_device, WICK_F32);
+    assert_true(same_weights(model, deployed) && info_of(deployed).steps == 0);
+    OK(wick_load_weights(fresh, scratch_path("all.h5"), NULL));
+    train_until(deployed, 3, 8);
+    train_until(fresh, 3, 8);
+    assert_true(same_weights(deployed, fresh) && !same_weights(deployed, model));
+    wick_model_free(model), wick_model_free(fresh), wick_model_free(deployed);
+}
+
+/* From read-only pages, with one that cannot be read right after the last byte. */
+static wick_status load_from_pages(wick_model **model, const char *contents, size_t size) {
+    size_t page = (size_t)getpagesize(), room = (size / page + 1) * page;
+    char *pages = mmap(NULL, room + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    assert_true(pages != MAP_FAILED);
+    memcpy(pages + room - size, contents, size);
+    assert_false(mprotect(pages, room, PROT_READ) || mprotect(pages + room, page, PROT_NONE));
+    wick_status status = wick_load_from_memory(model, pages + room - size, size, &(wick_model_options){test_device});
+    munmap(pages, room + page);
+    return status;
+}
+
+TEST(a_checkpoint_or_a_description_loads_from_memory) {
+    wick_model *model = model_of(IMAGE_CLASSIFIER, WICK_F32), *again;
+    OK(load_from_pages(&again, IMAGE_CLASSIFIER, strlen(IMAGE_CLASSIFIER)));
+    assert_true(same_weights(model, again));
+    wick_model_free(again);
+    train_until(model, 3, 8);
+    OK(wick_save(model, scratch_path("memory.h5")));
+    size_t size;
+    char *contents = read_file(scratch_path("memory.h5"), &size);
+    OK(load_from_pages(&again, contents, size));
+    OK(wick_save(again, scratch_path("again.h5")));
+    assert_true(same_files(scratch_path("memory.h5"), scratch_path("again.h5")));
+    wick_model_free(again);
+    for (size_t cut = 0; cut < 600; cut++) FAILS(WICK_BAD_FILE, "", load_from_pages(&again, contents, cut));
+    REFUSED("'data' is NULL", wick_load_from_memory(&again, NULL, size, NULL));
+    free(contents);
+    wick_model_free(model);
+}
+
+static wick_status load_within(rlim_t bytes, const char *path) {
+    struct rlimit usual;
+    wick_model *model;
+    getrlimit(RLIMIT_RSS, &usual);
+    setrlimit(RLIMIT_RSS, &(struct rlimit){2 * bytes, usual.rlim_max});
+    wick_status status = wick_load(&model, path, &(wick_model_options){test_device});
+    setrlimit(RLIMIT_RSS, &usual);
+    wick_model_free(model);
+    return status;
+}
+
+TEST(a_file_cannot_ask_for_more_than_half_of_the_memory) {
+    static const char huge[] =
+        JSON({"input" : [40000], "layers" : [ {"type" : "repeat", "times" : 30000,
+                                     "layers" : [ {"type" : "dense", "units" : 40000} ]} ]});
+    wick_model *model;
+    FAILS(WICK_OUT_OF_MEMORY, "a file may ask for half", load_from_pages(&model, huge, strlen(huge)));
+    model = model_of(WIDE_CLASSIFIER, WICK_F32); /* 210 KB of weights */
+    OK(wick_save(model, scratch_path("all.h5")));
+    OK(wick_save_weights(model, scratch_path("weights.h5")));
+    OK(load_within(500000, scratch_path("weights.h5")));
+    FAILS(WICK_OUT_OF_MEMORY, "a file may ask for half", load_within(500000, scratch_path("all.h5")));
+    FAILS(WICK_OUT_OF_MEMORY, "is larger than half", load_within(100000, scratch_path("weights.h5")));
+    wick_model_free(model);
 }
 
 TEST(a_checkpoint_moves_between_devices_and_precisions) {
@@ -118,9 +303,88 @@ TEST(a_failed_save_leaves_the_old_file) {
     wick_status status = wick_save(large, scratch_path("kept.h5"));
     setrlimit(RLIMIT_FSIZE, &usual);
     FAILS(WICK_FILE_ERROR, "File too large", status);
+    room_on_disk = 50000;
+    status = wick_save(large, scratch_path("kept.h5"));
+    room_on_disk = -1;
+    FAILS(WICK_FILE_ERROR, "kept.h5: No space left", status);
+    flush_fails = true;
+    OK(wick_save_in_background(large, scratch_path("kept.h5")));
+    status = wick_wait_for_save(large);
+    flush_fails = false;
+    FAILS(WICK_FILE_ERROR, "kept.h5: Disk quota exceeded", status);
     wick_model *old = loaded(scratch_path("kept.h5"), test_device, WICK_F32);
     assert_true(same_weights(old, small) && !count_temporary_files());
     wick_model_free(small), wick_model_free(large), wick_model_free(old);
+}
+
+TEST(training_goes_on_while_the_disk_stalls) {
+    wick_model *model = model_of(IMAGE_CLASSIFIER, WICK_BF16);
+    train_until(model, 4, 8);
+    OK(wick_save(model, scratch_path("at once.h5")));
+    assert_false(sem_init(&flush_reached, 0, 0) || sem_init(&flush_released, 0, 0));
+    flush_stalls = true;
+    OK(wick_save_in_background(model, scratch_path("later.h5")));
+    sem_wait(&flush_reached);
+    train_until(model, 9, 8);
+    assert_int_not_equal(access(scratch_path("later.h5"), F_OK), 0);
+    sem_post(&flush_released);
+    wick_model_free(model);
+    assert_true(same_files(scratch_path("at once.h5"), scratch_path("later.h5")));
+}
+
+TEST(saves_land_in_order_and_in_the_folder_of_the_call) {
+    wick_model *model = model_of(WIDE_CLASSIFIER, WICK_F32);
+    char *usual = getcwd(NULL, 0);
+    for (int round = 0; round < 10; round++) {
+        assert_int_equal(chdir(scratch_path("")), 0);
+        OK(wick_save_in_background(model, "ordered.h5"));
+        assert_int_equal(chdir(usual), 0);
+        OK(wick_set_lr(model, NULL, round));
+        OK((round % 2 ? wick_save : wick_save_in_background)(model, scratch_path("ordered.h5")));
+        OK(wick_wait_for_save(model));
+        wick_model *found = loaded(scratch_path("ordered.h5"), "cpu", WICK_F32);
+        wick_optimizer settings;
+        OK(wick_get_optimizer(found, NULL, &settings));
+        assert_true(settings.lr == round && access("ordered.h5", F_OK));
+        wick_model_free(found);
+    }
+    free(usual);
+    wick_model_free(model);
+}
+
+TEST(a_failure_in_the_background_is_reported_once_and_costs_no_later_save) {
+    wick_model *model = model_of(SMALL_CLASSIFIER, WICK_F32);
+    wick_status (*const saves[])(wick_model *, const char *) = {wick_save, wick_save_weights, wick_save_in_background};
+    OK(wick_wait_for_save(model));
+    for (int i = 0; i < COUNT_OF(saves); i++) {
+        OK(wick_save_in_background(model, scratch_path("absent/x.h5")));
+        FAILS(WICK_FILE_ERROR, "saved, but before that: a save in the background failed: cannot write",
+              saves[i](model, scratch_path("next.h5")));
+        OK(wick_wait_for_save(model));
+        assert_int_equal(remove(scratch_path("next.h5")), 0);
+    }
+    wick_model_free(model);
+}
+
+TEST(a_child_of_a_fork_during_a_save_can_save) {
+    if (on_gpu || SANITIZED) skip(); /* neither CUDA nor the sanitizer's allocator survives it */
+    wick_model *model = model_of(WIDE_CLASSIFIER, WICK_F32);
+    for (int round = 0; round < 30; round++) {
+        const char *path = scratch_path("child.h5");
+        OK(wick_save_in_background(model, scratch_path("parent.h5")));
+        usleep((unsigned)random_below(1000));
+        fflush(stdout);
+        pid_t child = fork();
+        if (!child) {
+            alarm(60);
+            exit(wick_save_in_background(model, path));
+        }
+        int outcome;
+        assert_true(waitpid(child, &outcome, 0) == child && outcome == 0);
+        OK(wick_wait_for_save(model));
+        assert_true(same_files(path, scratch_path("parent.h5")) && !remove(path));
+    }
+    wick_model_free(model);
 }
 
 TEST(a_kill_during_a_save_leaves_the_old_or_the_new) {
@@ -131,8 +395,11 @@ TEST(a_kill_during_a_save_leaves_the_old_or_the_new) {
     for (int round = 0; round < 200; round++) {
         pid_t child = fork();
         if (!child)
-            for (int i = 0;; i++)
-                if (wick_save(models[i % 2], path)) _exit(1);
+            for (int i = 0;; i++) {
+                wick_model *next = models[i % 2];
+                if (round % 2 ? wick_save(next, path) : wick_save_in_background(next, path) || wick_wait_for_save(next))
+                    _exit(1);
+            }
         usleep((unsigned)random_below(8000));
         int outcome;
         kill(child, SIGKILL);
@@ -174,7 +441,24 @@ TEST(two_threads_save_and_load_their_own_files) {
     }
 }
 
-RUN_TESTS(T(a_resumed_run_has_the_bits_of_an_unbroken_one), T(a_checkpoint_moves_between_devices_and_precisions),
-          T(four_hundred_long_names_are_kept), T(a_damaged_or_foreign_file_is_refused),
-          T(a_failed_save_leaves_the_old_file), T(a_kill_during_a_save_leaves_the_old_or_the_new),
-          T(two_threads_save_and_load_their_own_files))
+int main(int argc, char **argv) {
+    if (argc == 5 && !strcmp(argv[2], resume_word)) return resume_and_exit(argv);
+    const struct CMUnitTest tests[] = {T(a_resumed_run_has_the_bits_of_an_unbroken_one),
+                                       T(a_new_process_resumes_with_the_same_bits_and_its_exit_waits_for_the_save),
+                                       T(the_bundled_models_resume_with_the_same_bits),
+                                       T(a_file_of_weights_only_predicts_alike_and_starts_training_anew),
+                                       T(a_checkpoint_or_a_description_loads_from_memory),
+                                       T(a_file_cannot_ask_for_more_than_half_of_the_memory),
+                                       T(a_checkpoint_moves_between_devices_and_precisions),
+                                       T(four_hundred_long_names_are_kept),
+                                       T(a_damaged_or_foreign_file_is_refused),
+                                       T(a_failed_save_leaves_the_old_file),
+                                       T(training_goes_on_while_the_disk_stalls),
+                                       T(saves_land_in_order_and_in_the_folder_of_the_call),
+                                       T(a_failure_in_the_background_is_reported_once_and_costs_no_later_save),
+                                       T(a_child_of_a_fork_during_a_save_can_save),
+                                       T(a_kill_during_a_save_leaves_the_old_or_the_new),
+                                       T(two_threads_save_and_load_their_own_files)};
+    choose_device(argc, argv);
+    return cmocka_run_group_tests(tests, NULL, NULL) != 0;
+}

@@ -13,6 +13,8 @@ void seal_write(char *seal, bytes image);
 bool has_seal(bytes contents);
 /* Verifies a file's seal, before HDF5 sees a byte, and points to the image behind it. */
 wick_status seal_check(bytes contents, bytes *image);
+/* Verifies only that this wick knows the format. */
+wick_status seal_check_format(bytes contents);
 
 /* Where each of a parameter's arrays is, under its name. */
 typedef struct {
@@ -35,3 +37,10 @@ void list_counters(wick_model *model, counter *counters);
 
 /* Host memory for any one of the model's parameters; NULL without memory. */
 void *parameter_scratch(const wick_model *model);
+/* A copy of a whole space in host memory, which the caller frees, also on failure. */
+wick_status space_download(wick_model *model, space s, char **copy);
+/* Ends a save. A fault in an earlier step is no reason to lose the work, so it is reported only now. */
+wick_status report_earlier(wick_status earlier, const char *path, const char *outcome);
+
+/* checkpoint_load.c. Makes a model of a sealed checkpoint's graph and weights. Free it also on failure. */
+wick_status checkpoint_read_weights(wick_model **model, bytes contents, const wick_model_options *options);

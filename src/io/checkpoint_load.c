@@ -2,6 +2,7 @@
 #include "graph/description.h"
 #include "graph/json_text.h"
 #include "io/checkpoint.h"
+#include "io/safetensors.h"
 #include "optim/optimizer.h"
 
 #include <stdio.h>
@@ -50,11 +51,12 @@ static wick_status read_training(wick_model *model, h5_image *image) {
     return status;
 }
 
-static wick_status read_arrays(wick_model *model, h5_image *image, void *scratch) {
+static wick_status read_arrays(wick_model *model, h5_image *image, bool with_training, void *scratch) {
     for (const array_group *group = array_groups; group < array_groups + COUNT_OF(array_groups); group++)
         for (int i = 0; i < parameter_count(model); i++) {
             array_path path = path_of(model, group, i);
-            if (group->space != SPACE_WEIGHTS && !(parameter_at(model, i)->trainable && h5_has(image, path.text)))
+            bool is_optional = group->space != SPACE_WEIGHTS;
+            if (is_optional && !(with_training && parameter_at(model, i)->trainable && h5_has(image, path.text)))
                 continue;
             TRY(h5_read(image, path.text, model->device->real, &parameter_at(model, i)->shape, scratch));
             TRY(parameter_write(model, i, group->space, model->device->real, scratch));
@@ -62,59 +64,138 @@ static wick_status read_arrays(wick_model *model, h5_image *image, void *scratch
     return WICK_OK;
 }
 
-static wick_status read_graph(h5_image *image, size_t file_bytes, wick_graph **graph) {
-    bytes text;
-    wick_status status = h5_read_text(image, "graph", MAX_JSON_BYTES, &text);
+/* The weights and their packed form; in training also a gradient and two moments. */
+enum { COPIES_TO_PREDICT = 2, COPIES_TO_TRAIN = 5 };
+
+/* A few bytes of JSON can ask for terabytes, which the system may grant and then end the process for. */
+static wick_status check_memory(const wick_graph *graph, const wick_model_options *options, int copies) {
+    int64_t values = 0;
+    FOR_EACH (p, graph->parameters) {
+        int64_t cols = shape_last(&p->shape), rows = shape_size(&p->shape) / cols;
+        values += rows * round_up(cols, ROW_ALIGNMENT);
+    }
+    size_t needed = (size_t)(values * copies) * (options->precision == WICK_F64 ? sizeof(double) : sizeof(float));
+    if (needed <= memory_limit()) return WICK_OK;
+    return FAIL(WICK_OUT_OF_MEMORY, "its weights need %zu MiB, but a file may ask for half of the memory, %zu MiB",
+                needed >> 20, memory_limit() >> 20);
+}
+
+/* Clears *with_training if the file has weights only. */
+static wick_status read_graph(bytes body, wick_graph **graph, bool *with_training) {
+    h5_image image;
+    bytes text = {0};
+    wick_status status = h5_open(&image, body);
+    if (!status) status = h5_read_text(&image, "graph", MAX_JSON_BYTES, &text);
+    *with_training = *with_training && !status && h5_has(&image, "training");
+    h5_close(&image);
     if (!status) status = graph_from_text(graph, text.data, text.size);
     free(text.data);
-    TRY(status);
+    if (status) return status == WICK_BAD_ARGUMENT ? FAIL_WITHIN(WICK_BAD_FILE, "graph") : status;
     int64_t weights = 0;
     FOR_EACH (p, (*graph)->parameters) weights += shape_size(&p->shape);
-    return (size_t)weights <= file_bytes ? WICK_OK : BAD_FILE("its graph has more weights than the file can hold");
+    return (size_t)weights <= body.size ? WICK_OK : BAD_FILE("its graph has more weights than the file can hold");
 }
 
-static wick_status load_checkpoint(wick_model **model, bytes contents, const wick_model_options *options) {
+static wick_status read_state(wick_model *model, bytes body, bool with_training) {
+    void *scratch = parameter_scratch(model);
+    if (!scratch) return NO_MEMORY();
+    h5_image image;
+    wick_status status = h5_open(&image, body);
+    if (!status) status = read_arrays(model, &image, with_training, scratch);
+    if (!status && with_training) status = read_training(model, &image);
+    h5_close(&image);
+    free(scratch);
+    return status == WICK_BAD_ARGUMENT ? WICK_BAD_FILE : status;
+}
+
+/* The device is opened without the lock on HDF5: a driver may fork, and a fork waits for that lock. */
+static wick_status read_image(wick_model **model, bytes body, const wick_model_options *options, bool with_training) {
+    wick_graph *graph = NULL;
+    wick_status status = read_graph(body, &graph, &with_training);
+    if (!status) status = check_memory(graph, options, with_training ? COPIES_TO_TRAIN : COPIES_TO_PREDICT);
+    if (!status) status = model_create(model, graph, options);
+    wick_graph_free(graph);
+    TRY(status);
+    TRY(read_state(*model, body, with_training));
+    return model_reserve(*model);
+}
+
+wick_status checkpoint_read_weights(wick_model **model, bytes contents, const wick_model_options *options) {
     bytes body;
     TRY(seal_check(contents, &body));
-    h5_image image;
-    wick_graph *graph = NULL;
-    wick_status status = h5_open(&image, body);
-    if (!status) status = read_graph(&image, body.size, &graph);
-    if (!status) status = model_create(model, graph, options);
-    void *scratch = status ? NULL : parameter_scratch(*model);
-    if (!status) status = scratch ? read_arrays(*model, &image, scratch) : NO_MEMORY();
-    if (!status) status = read_training(*model, &image);
-    h5_close(&image);
-    wick_graph_free(graph);
-    free(scratch);
-    return status ? status : model_reserve(*model);
+    return read_image(model, body, options, false);
 }
 
-static wick_status load_description(wick_model **model, bytes contents, const wick_model_options *options) {
+static bool is_hdf5(bytes contents) { return contents.size >= 4 && !memcmp(contents.data, "\x89HDF", 4); }
+
+static wick_status read_description(wick_model **model, bytes contents, const wick_model_options *options) {
     if (!contents.size) return BAD_FILE("the file is empty");
-    if (!strncmp(contents.data, "\x89HDF", 4)) return BAD_FILE("it is an HDF5 file, but no wick checkpoint");
+    if (is_hdf5(contents)) return BAD_FILE("it is an HDF5 file, but no wick checkpoint");
+    if (is_safetensors(contents)) return BAD_FILE("a safetensors file has no graph; load its weights into a model");
     wick_graph *graph = NULL;
     wick_status status = graph_from_text(&graph, contents.data, contents.size);
     if (status == WICK_BAD_FILE) return FAIL_WITHIN(status, "neither a checkpoint nor a model description");
+    if (!status) status = check_memory(graph, options, COPIES_TO_PREDICT);
     if (!status) status = wick_model_new(model, graph, options);
     wick_graph_free(graph);
     return status;
 }
 
-wick_status wick_load_sized(wick_model **model, const char *path, const wick_model_options *options, size_t size) {
-    REQUIRE(model);
-    *model = NULL;
-    REQUIRE(path);
+typedef wick_status (*model_reader)(wick_model **model, bytes contents, const wick_model_options *options);
+
+static wick_status read_any(wick_model **model, bytes contents, const wick_model_options *options) {
+    if (!has_seal(contents)) return read_description(model, contents, options);
+    bytes body;
+    TRY(seal_check(contents, &body));
+    return read_image(model, body, options, true);
+}
+
+static wick_status read_edited(wick_model **model, bytes contents, const wick_model_options *options) {
+    if (has_seal(contents))
+        TRY(seal_check_format(contents));
+    else if (!is_hdf5(contents))
+        return BAD_FILE("it is no HDF5 file");
+    return read_image(model, contents, options, true);
+}
+
+static wick_status load(wick_model **model, model_reader reader, bytes contents, const wick_model_options *options,
+                        size_t size) {
     wick_model_options chosen;
-    bytes contents;
     TRY(IMPORT(chosen, options, size));
-    TRY(file_read(path, &contents));
     wick_model *made = NULL;
-    wick_status status = (has_seal(contents) ? load_checkpoint : load_description)(&made, contents, &chosen);
-    free(contents.data);
+    wick_status status = reader(&made, contents, &chosen);
     if (!status)
         *model = made;
     else
         wick_model_free(made);
+    return status;
+}
+
+static wick_status load_file(wick_model **model, model_reader reader, const char *path,
+                             const wick_model_options *options, size_t size) {
+    REQUIRE(model);
+    *model = NULL;
+    REQUIRE(path);
+    bytes contents;
+    TRY(file_read(path, &contents));
+    wick_status status = load(model, reader, contents, options, size);
+    free(contents.data);
     return status ? FAIL_WITHIN(status, "%s", path) : WICK_OK;
+}
+
+wick_status wick_load_sized(wick_model **model, const char *path, const wick_model_options *options, size_t size) {
+    return load_file(model, read_any, path, options, size);
+}
+
+wick_status wick_load_edited_sized(wick_model **model, const char *path, const wick_model_options *options,
+                                   size_t size) {
+    return load_file(model, read_edited, path, options, size);
+}
+
+wick_status wick_load_from_memory_sized(wick_model **model, const void *data, size_t length,
+                                        const wick_model_options *options, size_t size) {
+    REQUIRE(model);
+    *model = NULL;
+    REQUIRE(data);
+    return load(model, read_any, (bytes){(char *)data, length}, options, size);
 }

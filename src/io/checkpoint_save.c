@@ -1,76 +1,133 @@
-#include "graph/description.h"
-#include "graph/json_text.h"
-#include "io/checkpoint.h"
-#include "optim/optimizer.h"
+/* Saving a checkpoint, at once or on a thread. A model's saves reach the disk in the order of the calls. */
+#include "io/checkpoint_snapshot.h"
 
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
 
-static wick_status describe_optimizer(wick_model *model, int index, json_t *list) {
-    int64_t updates;
-    TRY(optimizer_updates(model, index, &updates));
-    json_t *entry =
-        json_pack("{ss sI s[]}", "name", model->optimizers[index].name, "updates", (json_int_t)updates, "parameters");
-    bool whole = !json_array_append_new(list, entry) && optimizer_to_json(&model->optimizers[index].settings, entry);
-    for (int i = 0; whole && i < parameter_count(model); i++)
-        if (model->places[i].optimizer == index)
-            whole =
-                !json_array_append_new(json_object_get(entry, "parameters"), json_string(model->parameter_names[i]));
-    return whole ? WICK_OK : NO_MEMORY();
+typedef struct {
+    wick_status status;
+    char message[MESSAGE_BYTES];
+} outcome;
+
+/* The state behind model->saving. Until it is joined, the thread owns the snapshot and `latest`. */
+typedef struct {
+    pid_t process; /* that started the thread; 0: there is none */
+    pthread_t thread;
+    snapshot snapshot;
+    char *path;
+    outcome latest, unreported;
+} saver;
+
+/* At exit, HDF5 is torn down under any thread that is in it, so the saves of this process have to end first. */
+static atomic_int unfinished;
+
+static void wait_for_unfinished(void) {
+    while (unfinished) nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
 }
 
-static wick_status write_descriptions(wick_model *model, h5_image *image) {
-    char *graph = NULL, *optimizers = NULL;
-    json_t *list = json_array();
-    wick_status status = graph_to_text(model->graph, &graph);
-    for (int i = 0; !status && i < model->optimizer_count; i++) status = describe_optimizer(model, i, list);
-    if (!status) status = json_print(list, &optimizers);
-    if (!status) status = h5_write_text(image, "graph", graph);
-    if (!status) status = h5_write_text(image, "training/optimizers", optimizers);
-    json_decref(list);
-    free(graph);
-    free(optimizers);
-    return status;
+static void forget_unfinished(void) { unfinished = 0; }
+
+static void watch_for_exit(void) {
+    h5_start();
+    pthread_atfork(NULL, NULL, forget_unfinished);
+    atexit(wait_for_unfinished);
 }
 
-static bool is_saved(const wick_model *model, space s, int index) {
-    if (s == SPACE_WEIGHTS) return true;
-    if (s == SPACE_GRADIENTS) return model->has_gradient[index];
-    bool is_used = s == SPACE_MOMENT1 || model->optimizers[model->places[index].optimizer].settings.kind != WICK_SGD;
-    return is_used && model->clock.step && model->spaces[s].memory && parameter_at(model, index)->trainable;
+static void *write_snapshot(void *argument) {
+    saver *s = argument;
+    s->latest.status = snapshot_write(&s->snapshot, s->path);
+    snprintf(s->latest.message, sizeof s->latest.message, "%s", wick_error());
+    unfinished--;
+    return NULL;
 }
 
-static wick_status write_model(wick_model *model, h5_image *image, void *scratch) {
-    TRY(write_descriptions(model, image));
-    counter counters[COUNTERS];
-    list_counters(model, counters);
-    for (int i = 0; i < COUNTERS; i++)
-        TRY(h5_write(image, counters[i].path, WICK_UINT64, &(wick_shape){0}, counters[i].value));
-    for (const array_group *group = array_groups; group < array_groups + COUNT_OF(array_groups); group++)
-        for (int i = 0; i < parameter_count(model); i++) {
-            if (!is_saved(model, group->space, i)) continue;
-            TRY(parameter_read(model, i, group->space, model->device->real, scratch));
-            TRY(h5_write(image, path_of(model, group, i).text, model->device->real, &parameter_at(model, i)->shape,
-                         scratch));
-        }
-    return WICK_OK;
+/* The thread blocks every signal, so that the host's handlers run on the host's threads. */
+static bool start_thread(saver *s) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_for_exit);
+    sigset_t all, previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    unfinished++;
+    s->process = pthread_create(&s->thread, NULL, write_snapshot, s) ? 0 : getpid();
+    if (!s->process) unfinished--;
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    return s->process != 0;
 }
 
-wick_status wick_save(wick_model *model, const char *path) {
+/* After a fork, the save is the parent's business. */
+static void finish(saver *s) {
+    if (!s) return;
+    if (s->process == getpid()) {
+        pthread_join(s->thread, NULL);
+        if (s->latest.status) s->unreported = s->latest;
+    }
+    s->process = 0;
+    free(s->path);
+    s->path = NULL;
+}
+
+static void close_saver(void *state) {
+    finish(state);
+    free(state);
+}
+
+static wick_status take_failure(saver *s) {
+    wick_status status = s ? s->unreported.status : WICK_OK;
+    if (!status) return WICK_OK;
+    s->unreported.status = WICK_OK;
+    return FAIL(status, "a save in the background failed: %s", s->unreported.message);
+}
+
+static wick_status end_save(wick_model *model, const char *path, const char *result) {
+    wick_status earlier = take_failure(model->saving.state);
+    return report_earlier(earlier ? earlier : wick_sync(model), path, result);
+}
+
+static wick_status save_now(wick_model *model, const char *path, bool with_training) {
     REQUIRE(model);
     REQUIRE(path);
-    void *scratch = parameter_scratch(model);
-    char seal[SEAL_BYTES];
-    bytes pieces[2] = {{seal, SEAL_BYTES}};
-    h5_image image;
-    wick_status status = h5_create(&image);
-    if (!status) status = scratch ? write_model(model, &image, scratch) : NO_MEMORY();
-    if (!status) status = h5_contents(&image, &pieces[1]);
-    h5_close(&image);
-    free(scratch);
-    if (!status) seal_write(seal, pieces[1]);
-    if (!status) status = file_replace(path, pieces, 2);
-    free(pieces[1].data);
-    TRY(status);
-    status = wick_sync(model); /* a fault in an earlier step is no reason to lose the work */
-    return status ? FAIL_WITHIN(status, "%s is saved, but before that", path) : WICK_OK;
+    finish(model->saving.state);
+    snapshot s;
+    TRY(snapshot_take(model, with_training, &s));
+    TRY(snapshot_write(&s, path));
+    return end_save(model, path, "saved");
+}
+
+wick_status wick_save(wick_model *model, const char *path) { return save_now(model, path, true); }
+
+wick_status wick_save_weights(wick_model *model, const char *path) { return save_now(model, path, false); }
+
+/* The host may change its folder before the thread gets to the file. */
+static wick_status absolute_path(const char *path, char **whole) {
+    char *folder = *path == '/' ? strdup("") : getcwd(NULL, 0);
+    if (!folder) return fail_errno("cannot write %s", path);
+    if (asprintf(whole, "%s%s%s", folder, *path == '/' ? "" : "/", path) < 0) *whole = NULL;
+    free(folder);
+    return *whole ? WICK_OK : NO_MEMORY();
+}
+
+wick_status wick_save_in_background(wick_model *model, const char *path) {
+    REQUIRE(model);
+    REQUIRE(path);
+    if (!model->saving.state) model->saving = (struct attachment){calloc(1, sizeof(saver)), close_saver};
+    saver *s = model->saving.state;
+    if (!s) return NO_MEMORY();
+    finish(s);
+    TRY(absolute_path(path, &s->path));
+    TRY(snapshot_take(model, true, &s->snapshot));
+    if (!start_thread(s)) TRY(snapshot_write(&s->snapshot, path));
+    return end_save(model, path, "being saved");
+}
+
+wick_status wick_wait_for_save(wick_model *model) {
+    REQUIRE(model);
+    finish(model->saving.state);
+    return take_failure(model->saving.state);
 }

@@ -13,33 +13,61 @@
 #include <unistd.h>
 #include <zlib.h>
 
-static wick_status read_all(gzFile file, const char *path, size_t capacity, bytes *contents) {
-    size_t limit = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE) / 2;
+size_t memory_limit(void) {
+    size_t memory = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
+    struct rlimit limit;
+    return (!getrlimit(RLIMIT_RSS, &limit) && limit.rlim_cur < memory ? limit.rlim_cur : memory) / 2;
+}
+
+/* Exactly one of the two is open. */
+typedef struct {
+    gzFile unzipping;
+    FILE *plain;
+} source;
+
+static wick_status read_all(source from, const char *path, size_t capacity, bytes *contents) {
+    size_t limit = memory_limit();
     for (;; capacity = capacity < limit / 2 ? 2 * capacity : limit) {
         if (capacity > limit || contents->size == limit)
             return FAIL(WICK_OUT_OF_MEMORY, "%s is larger than half of this machine's memory", path);
         char *grown = realloc(contents->data, capacity + 1);
         if (!grown) return NO_MEMORY();
         contents->data = grown;
-        contents->size += gzfread(grown + contents->size, 1, capacity - contents->size, file);
+        char *end = grown + contents->size;
+        size_t room = capacity - contents->size;
+        contents->size += from.plain ? fread(end, 1, room, from.plain) : gzfread(end, 1, room, from.unzipping);
         if (contents->size < capacity) break;
     }
-    int code;
+    int code = from.plain && ferror(from.plain) ? Z_ERRNO : Z_OK;
     contents->data[contents->size] = 0;
-    gzerror(file, &code);
+    if (from.unzipping) gzerror(from.unzipping, &code);
     if (code == Z_ERRNO) return fail_errno("cannot read %s", path);
     if (code == Z_MEM_ERROR) return NO_MEMORY();
     return code ? BAD_FILE("%s: the gzip data is %s", path, code == Z_BUF_ERROR ? "cut off" : "damaged") : WICK_OK;
 }
 
+/* zlib goes by two bytes, which the length that starts a safetensors file can have too. A pipe allows no look ahead. */
+static bool may_be_gzip(int descriptor) {
+    char start[3];
+    return pread(descriptor, start, sizeof start, 0) != sizeof start || !memcmp(start, "\x1f\x8b\x08", sizeof start);
+}
+
 wick_status file_read(const char *path, bytes *contents) {
     *contents = (bytes){0};
     struct stat facts;
-    if (stat(path, &facts)) return fail_errno("cannot open %s", path);
-    gzFile file = gzopen(path, "rbe");
-    if (!file) return fail_errno("cannot open %s", path);
-    wick_status status = read_all(file, path, (size_t)facts.st_size + 4096, contents);
-    gzclose(file);
+    int descriptor = stat(path, &facts) ? -1 : open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0) return fail_errno("cannot open %s", path);
+    source from = may_be_gzip(descriptor) ? (source){.unzipping = gzdopen(descriptor, "rb")}
+                                          : (source){.plain = fdopen(descriptor, "rb")};
+    if (!from.unzipping && !from.plain) {
+        close(descriptor);
+        return NO_MEMORY();
+    }
+    wick_status status = read_all(from, path, (size_t)facts.st_size + 4096, contents);
+    if (from.plain)
+        fclose(from.plain);
+    else
+        gzclose(from.unzipping);
     if (status) {
         free(contents->data);
         *contents = (bytes){0};

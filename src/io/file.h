@@ -8,6 +8,9 @@ typedef struct {
     size_t size;
 } bytes;
 
+/* The most that a file may fill, or make wick allocate: half of the machine's memory, or of `ulimit -m`. */
+size_t memory_limit(void);
+
 /* Reads a file, through gzip if it is compressed. The caller frees the data, which is followed by a zero byte. */
 wick_status file_read(const char *path, bytes *contents);
 

@@ -9,13 +9,28 @@
 /* Many builds of HDF5 are not thread-safe. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
+static void take_lock(void) { pthread_mutex_lock(&lock); }
+static void release_lock(void) { pthread_mutex_unlock(&lock); }
+
+/* A fork waits for the lock, since the child would not have the thread that holds it. */
+static void start_once(void) {
+    pthread_atfork(take_lock, release_lock, release_lock);
+    H5open();
+}
+
+void h5_start(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, start_once);
+}
+
 static wick_status write_failure(const char *what) {
     return FAIL(WICK_OUT_OF_MEMORY, "HDF5 could not write %s in memory", what);
 }
 
 static hid_t begin(h5_image *image) {
     enum { GROWTH_BYTES = 1 << 20 };
-    pthread_mutex_lock(&lock);
+    h5_start();
+    take_lock();
     *image = (h5_image){.file = H5I_INVALID_HID};
     H5Eget_auto2(H5E_DEFAULT, &image->printer, &image->printer_data);
     H5Eset_auto2(H5E_DEFAULT, NULL, NULL);
@@ -36,12 +51,37 @@ wick_status h5_create(h5_image *image) {
     return image->file >= 0 ? WICK_OK : write_failure("a file");
 }
 
+/* HDF5 would copy an image twice. With these, each of its copies is the caller's memory, which it only reads. */
+static void *lend(size_t size, H5FD_file_image_op_t purpose, void *contents) {
+    (void)size, (void)purpose;
+    return contents;
+}
+
+static void *skip_copy(void *to, const void *from, size_t size, H5FD_file_image_op_t purpose, void *contents) {
+    (void)size, (void)purpose, (void)contents;
+    return to == from ? to : NULL;
+}
+
+static herr_t skip_free(void *memory, H5FD_file_image_op_t purpose, void *contents) {
+    (void)memory, (void)purpose, (void)contents;
+    return 0;
+}
+
+static void *share(void *contents) { return contents; }
+
+static herr_t unshare_contents(void *contents) {
+    (void)contents;
+    return 0;
+}
+
 wick_status h5_open(h5_image *image, bytes contents) {
+    H5FD_file_image_callbacks_t in_place = {lend, skip_copy, NULL, skip_free, share, unshare_contents, contents.data};
     hid_t access = begin(image);
-    bool has_copy = access >= 0 && H5Pset_file_image(access, contents.data, contents.size) >= 0;
-    if (has_copy) image->file = H5Fopen(memory_name, H5F_ACC_RDONLY, access);
+    bool is_ready = access >= 0 && H5Pset_file_image_callbacks(access, &in_place) >= 0 &&
+                    H5Pset_file_image(access, contents.data, contents.size) >= 0;
+    if (is_ready) image->file = H5Fopen(memory_name, H5F_ACC_RDONLY, access);
     H5Pclose(access);
-    if (!has_copy) return NO_MEMORY();
+    if (!is_ready) return NO_MEMORY();
     return image->file >= 0 ? WICK_OK : BAD_FILE("HDF5 cannot read it");
 }
 
@@ -57,7 +97,7 @@ void h5_close(h5_image *image) {
     if (image->file >= 0) H5Fclose(image->file);
     H5Eclear2(H5E_DEFAULT);
     H5Eset_auto2(H5E_DEFAULT, image->printer, image->printer_data);
-    pthread_mutex_unlock(&lock);
+    release_lock();
 }
 
 static hid_t native_type(wick_type type) {
@@ -125,7 +165,8 @@ static wick_status open_array(h5_image *image, const char *path, stored_array *a
     *array = (stored_array){h5_has(image, path) ? H5Dopen2(image->file, path, H5P_DEFAULT) : H5I_INVALID_HID,
                             .type = H5I_INVALID_HID};
     if (array->dataset < 0) return BAD_FILE("'%s' is missing", path);
-    if (!is_stored_plainly(array->dataset)) return BAD_FILE("'%s' is filtered or stored outside the file", path);
+    if (!is_stored_plainly(array->dataset))
+        return BAD_FILE("'%s' is compressed, filtered or stored outside the file", path);
     array->type = H5Dget_type(array->dataset);
     hsize_t dims[H5S_MAX_RANK];
     hid_t extent = H5Dget_space(array->dataset);
@@ -154,10 +195,23 @@ wick_status h5_read(h5_image *image, const char *path, wick_type type, const wic
     return status;
 }
 
+/* As h5py stores a Python string. */
+static wick_status read_variable_text(const stored_array *array, const char *path, size_t limit, bytes *text) {
+    char *stored = NULL;
+    if (H5Dread(array->dataset, array->type, H5S_ALL, H5S_ALL, H5P_DEFAULT, (void *)&stored) < 0 || !stored)
+        return BAD_FILE("'%s' cannot be read", path);
+    text->size = strlen(stored);
+    text->data = text->size > limit ? NULL : strdup(stored);
+    H5free_memory(stored);
+    if (text->size > limit) return BAD_FILE("'%s' is longer than %zu bytes", path, limit);
+    return text->data ? WICK_OK : NO_MEMORY();
+}
+
 static wick_status read_text(const stored_array *array, const char *path, size_t limit, bytes *text) {
     size_t size = H5Tget_size(array->type);
-    if (array->shape.rank || H5Tget_class(array->type) != H5T_STRING || H5Tis_variable_str(array->type) || size > limit)
-        return BAD_FILE("'%s' is no string of fixed length within %zu bytes", path, limit);
+    if (array->shape.rank || H5Tget_class(array->type) != H5T_STRING || size > limit)
+        return BAD_FILE("'%s' is not one string of up to %zu bytes", path, limit);
+    if (H5Tis_variable_str(array->type)) return read_variable_text(array, path, limit, text);
     text->data = calloc(size + 1, 1);
     if (!text->data) return NO_MEMORY();
     if (H5Dread(array->dataset, array->type, H5S_ALL, H5S_ALL, H5P_DEFAULT, text->data) < 0)

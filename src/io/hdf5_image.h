@@ -12,7 +12,11 @@ typedef struct {
     void *printer_data;
 } h5_image;
 
+/* Starts HDF5, so that a handler given to atexit afterwards runs before HDF5's own. */
+void h5_start(void);
+
 wick_status h5_create(h5_image *image);
+/* Reads the contents in place, so they must last until it is closed. */
 wick_status h5_open(h5_image *image, bytes contents);
 /* The caller frees the contents. */
 wick_status h5_contents(h5_image *image, bytes *contents);

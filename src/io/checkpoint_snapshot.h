@@ -1,0 +1,29 @@
+/* A model's state at one moment, in host memory, and the checkpoint that is made of it. */
+#pragma once
+
+#include "io/checkpoint.h"
+
+typedef struct {
+    const char *path;
+    uint64_t value;
+} saved_counter;
+
+typedef struct {
+    const array_group *group;
+    int parameter;
+    value place;
+} saved_array;
+
+typedef struct {
+    const wick_model *model; /* only for its graph and names, which never change, so that it may train on */
+    char *optimizers;        /* as JSON; NULL: weights only */
+    saved_counter counters[COUNTERS];
+    char *spaces[SPACE_COUNT];
+    LIST(saved_array) arrays;
+} snapshot;
+
+/* Waits for the model's work. */
+wick_status snapshot_take(wick_model *model, bool with_training, snapshot *s);
+/* Runs on any thread, and frees the snapshot. */
+wick_status snapshot_write(snapshot *s, const char *path);
+void snapshot_free(snapshot *s);
