@@ -10,6 +10,8 @@ if(WICK_WERROR)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:${warnings}>")
 add_compile_definitions($<$<COMPILE_LANGUAGE:C>:_GNU_SOURCE>)
+# A project that pulls wick in may have no build type, which would leave the CPU's kernels unoptimized.
+add_compile_options("$<$<AND:$<COMPILE_LANGUAGE:C>,$<CONFIG:>>:-O3>")
 
 if(WICK_SANITIZE)
   add_compile_options("$<$<COMPILE_LANGUAGE:C>:-fsanitize=${WICK_SANITIZE};-fno-sanitize-recover=all;-g>")
