@@ -9,7 +9,7 @@ if(WICK_HAS_CUDA)
   list(APPEND archives $<TARGET_FILE:CUDA::cudart_static>)
 endif()
 add_custom_command(OUTPUT wick.o
-  COMMAND ${CMAKE_LINKER} -r -d --force-group-allocation -o joined.o ${objects} ${archives}
+  COMMAND ${CMAKE_C_COMPILER} -r -nostdlib -Wl,--force-group-allocation -o joined.o ${objects} ${archives}
   COMMAND ${CMAKE_OBJCOPY} --wildcard --keep-global-symbol=wick_* joined.o wick.o
   DEPENDS ${WICK_PARTS} ${objects} BYPRODUCTS joined.o COMMAND_EXPAND_LISTS VERBATIM)
 
