@@ -9,6 +9,7 @@
 #include <stdatomic.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -19,12 +20,15 @@ static atomic_bool flush_fails, flush_stalls;
 static sem_t flush_reached, flush_released;
 
 ssize_t write(int descriptor, const void *data, size_t size) {
+    struct stat facts;
+    if (room_on_disk < 0 || fstat(descriptor, &facts) || !S_ISREG(facts.st_mode))
+        return syscall(SYS_write, descriptor, data, size);
     if (!room_on_disk) {
         errno = ENOSPC;
         return -1;
     }
-    if (room_on_disk > 0 && (int64_t)size > room_on_disk) size = (size_t)room_on_disk;
-    if (room_on_disk > 0) room_on_disk -= (int64_t)size;
+    if ((int64_t)size > room_on_disk) size = (size_t)room_on_disk;
+    room_on_disk -= (int64_t)size;
     return syscall(SYS_write, descriptor, data, size);
 }
 
@@ -137,6 +141,7 @@ TEST(the_bundled_models_resume_with_the_same_bits) {
     const char *const paths[] = {"../models/mnist-mlp.json", "../models/mnist-cnn.json", "../models/resnet20.json"};
     for (int i = 0; i < COUNT_OF(paths); i++) {
         wick_model *whole = loaded(paths[i], test_device, WICK_BF16);
+        OK(wick_save_in_background(whole, scratch_path("bundled.h5"))); /* leaves memory for the next to use */
         train_until(whole, 3, 2);
         OK(wick_save_in_background(whole, scratch_path("bundled.h5")));
         train_until(whole, 5, 2);
@@ -221,6 +226,7 @@ TEST(a_file_cannot_ask_for_more_than_half_of_the_memory) {
     OK(load_within(500000, scratch_path("weights.h5")));
     FAILS(WICK_OUT_OF_MEMORY, "a file may ask for half", load_within(500000, scratch_path("all.h5")));
     FAILS(WICK_OUT_OF_MEMORY, "is larger than half", load_within(100000, scratch_path("weights.h5")));
+    FAILS(WICK_OUT_OF_MEMORY, "bytes of JSON", load_within(50000, "../models/mnist-mlp.json"));
     wick_model_free(model);
 }
 

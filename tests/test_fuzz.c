@@ -66,7 +66,7 @@ static size_t mutate_bytes(char *data, size_t size) {
         case 4: memcpy(data + at, word, length < size - at ? length : size - at); break;
         default:
             memmove(data + at + length, data + at, size - at);
-            memcpy(data + at, word, length);
+            memcpy(data + at, word, length); // NOLINT(bugprone-not-null-terminated-result): these are bytes
             size += length;
         }
     }

@@ -118,16 +118,18 @@ TEST(mistakes_in_names_and_maps_are_named) {
                     {.map = JSON({"rename" : []})}},
                      {"as many '*'",
                       {.map = JSON({"rename" : {"t*" : "head"}})}},
-                       {"up to 8",
-                        {.map = JSON({"rename" : {"*********" : "*********"}})}},
-                         {"ignore: expected a list of names",
-                          {.map = JSON({"ignore" : [1]})}},
-                           {"no matrix matches 'top.bias'",
-                            {.map = JSON({"transpose" : ["top.bias"]})}},
-                             {"no layer is named 'flat'",
-                              {.map = JSON({"channels_last" : ["flat"]})}},
-                               {"'head.weight' is [3, 9], but the model needs [9, 3]",
-                                {.map = JSON({"rename" : {"top" : "head"}, "transpose" : ["top"]})}}};
+                       {"needs a name",
+                        {.map = JSON({"rename" : {"top.bias" : ""}})}},
+                         {"up to 8",
+                          {.map = JSON({"rename" : {"*********" : "*********"}})}},
+                           {"ignore: expected a list of names",
+                            {.map = JSON({"ignore" : [1]})}},
+                             {"no matrix matches 'top.bias'",
+                              {.map = JSON({"transpose" : ["top.bias"]})}},
+                               {"no layer is named 'flat'",
+                                {.map = JSON({"channels_last" : ["flat"]})}},
+                                 {"'head.weight' is [3, 9], but the model needs [9, 3]",
+                                  {.map = JSON({"rename" : {"top" : "head"}, "transpose" : ["top"]})}}};
     wick_model *source = network(5, 9, "head", 3, 1), *model = network(5, 9, "top", 3, 2);
     numbers before = all_weights(model);
     save_both(source);

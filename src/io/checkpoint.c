@@ -72,7 +72,7 @@ void *parameter_scratch(const wick_model *model) {
 }
 
 wick_status space_download(wick_model *model, space s, char **copy) {
-    *copy = malloc((size_t)model->spaces[s].bytes);
+    if (!*copy) *copy = malloc((size_t)model->spaces[s].bytes);
     if (!*copy) return NO_MEMORY();
     return model->device->calls->download(model->device, *copy, model->spaces[s].memory, model->spaces[s].bytes);
 }

@@ -37,7 +37,7 @@ void list_counters(wick_model *model, counter *counters);
 
 /* Host memory for any one of the model's parameters; NULL without memory. */
 void *parameter_scratch(const wick_model *model);
-/* A copy of a whole space in host memory, which the caller frees, also on failure. */
+/* Copies a whole space to *copy, which it allocates if that is NULL. The caller frees it, also on failure. */
 wick_status space_download(wick_model *model, space s, char **copy);
 /* Ends a save. A fault in an earlier step is no reason to lose the work, so it is reported only now. */
 wick_status report_earlier(wick_status earlier, const char *path, const char *outcome);

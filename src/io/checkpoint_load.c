@@ -41,6 +41,7 @@ static wick_status read_training(wick_model *model, h5_image *image) {
     bytes text;
     json_t *list = NULL;
     wick_status status = h5_read_text(image, "training/optimizers", MAX_JSON_BYTES, &text);
+    if (!status) status = check_room_for_json(text.size);
     if (!status) status = json_parse(text.data, text.size, &list);
     size_t count = json_array_size(list);
     if (!status && (count < 1 || count > MAX_OPTIMIZERS)) status = BAD_FILE("the list of optimizers is damaged");
@@ -88,6 +89,7 @@ static wick_status read_graph(bytes body, wick_graph **graph, bool *with_trainin
     if (!status) status = h5_read_text(&image, "graph", MAX_JSON_BYTES, &text);
     *with_training = *with_training && !status && h5_has(&image, "training");
     h5_close(&image);
+    if (!status) status = check_room_for_json(text.size);
     if (!status) status = graph_from_text(graph, text.data, text.size);
     free(text.data);
     if (status) return status == WICK_BAD_ARGUMENT ? FAIL_WITHIN(WICK_BAD_FILE, "graph") : status;
@@ -132,6 +134,7 @@ static wick_status read_description(wick_model **model, bytes contents, const wi
     if (!contents.size) return BAD_FILE("the file is empty");
     if (is_hdf5(contents)) return BAD_FILE("it is an HDF5 file, but no wick checkpoint");
     if (is_safetensors(contents)) return BAD_FILE("a safetensors file has no graph; load its weights into a model");
+    if (contents.size <= MAX_JSON_BYTES) TRY(check_room_for_json(contents.size)); /* else it is no description */
     wick_graph *graph = NULL;
     wick_status status = graph_from_text(&graph, contents.data, contents.size);
     if (status == WICK_BAD_FILE) return FAIL_WITHIN(status, "neither a checkpoint nor a model description");

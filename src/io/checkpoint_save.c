@@ -74,8 +74,10 @@ static void finish(saver *s) {
 }
 
 static void close_saver(void *state) {
-    finish(state);
-    free(state);
+    saver *s = state;
+    finish(s);
+    snapshot_free(&s->snapshot);
+    free(s);
 }
 
 static wick_status take_failure(saver *s) {
@@ -94,10 +96,11 @@ static wick_status save_now(wick_model *model, const char *path, bool with_train
     REQUIRE(model);
     REQUIRE(path);
     finish(model->saving.state);
-    snapshot s;
-    TRY(snapshot_take(model, with_training, &s));
-    TRY(snapshot_write(&s, path));
-    return end_save(model, path, "saved");
+    snapshot s = {0};
+    wick_status status = snapshot_take(model, with_training, &s);
+    if (!status) status = snapshot_write(&s, path);
+    snapshot_free(&s);
+    return status ? status : end_save(model, path, "saved");
 }
 
 wick_status wick_save(wick_model *model, const char *path) { return save_now(model, path, true); }
@@ -116,10 +119,11 @@ static wick_status absolute_path(const char *path, char **whole) {
 wick_status wick_save_in_background(wick_model *model, const char *path) {
     REQUIRE(model);
     REQUIRE(path);
-    if (!model->saving.state) model->saving = (struct attachment){calloc(1, sizeof(saver)), close_saver};
-    saver *s = model->saving.state;
+    saver *s = model->saving.state ? model->saving.state : calloc(1, sizeof *s);
     if (!s) return NO_MEMORY();
+    model->saving = (struct attachment){s, close_saver};
     finish(s);
+    s->snapshot.is_reused = true;
     TRY(absolute_path(path, &s->path));
     TRY(snapshot_take(model, true, &s->snapshot));
     if (!start_thread(s)) TRY(snapshot_write(&s->snapshot, path));

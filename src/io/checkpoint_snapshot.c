@@ -41,22 +41,23 @@ static bool is_saved(const wick_model *model, space s, int index) {
 
 /* A space comes in one piece, padding and all, since training stands still meanwhile. */
 static wick_status copy_group(wick_model *model, const array_group *group, snapshot *s) {
-    char **copy = &s->spaces[group->space];
+    int before = s->arrays.count;
     for (int i = 0; i < parameter_count(model); i++) {
         if (!is_saved(model, group->space, i)) continue;
-        if (!*copy) TRY(space_download(model, group->space, copy));
         if (!LIST_PUSH(s->arrays, (saved_array){group, i, parameter_value(model, i, group->space)})) return NO_MEMORY();
     }
-    return WICK_OK;
+    return s->arrays.count > before ? space_download(model, group->space, &s->spaces[group->space]) : WICK_OK;
 }
 
 wick_status snapshot_take(wick_model *model, bool with_training, snapshot *s) {
-    *s = (snapshot){.model = model};
-    wick_status status = with_training ? copy_training(model, s) : WICK_OK;
-    for (const array_group *group = array_groups; !status && group < array_groups + COUNT_OF(array_groups); group++)
-        if (with_training || group->space == SPACE_WEIGHTS) status = copy_group(model, group, s);
-    if (status) snapshot_free(s);
-    return status;
+    s->model = model;
+    s->arrays.count = 0;
+    free(s->optimizers);
+    s->optimizers = NULL;
+    if (with_training) TRY(copy_training(model, s));
+    for (const array_group *group = array_groups; group < array_groups + COUNT_OF(array_groups); group++)
+        if (with_training || group->space == SPACE_WEIGHTS) TRY(copy_group(model, group, s));
+    return WICK_OK;
 }
 
 void snapshot_free(snapshot *s) {
@@ -95,7 +96,7 @@ wick_status snapshot_write(snapshot *s, const char *path) {
     h5_image image;
     wick_status status = h5_create(&image);
     if (!status) status = fill_image(s, &image);
-    snapshot_free(s); /* before the next copy is made */
+    if (!s->is_reused) snapshot_free(s); /* before the next copy is made */
     if (!status) status = h5_contents(&image, &pieces[1]);
     h5_close(&image);
     if (status) error_add_context("cannot write %s", path);

@@ -20,10 +20,11 @@ typedef struct {
     saved_counter counters[COUNTERS];
     char *spaces[SPACE_COUNT];
     LIST(saved_array) arrays;
+    bool is_reused; /* keeps its memory for the next time, since fresh pages cost more than the copy into them */
 } snapshot;
 
-/* Waits for the model's work. */
+/* Waits for the model's work. The snapshot starts zeroed or as an earlier one; free it also on failure. */
 wick_status snapshot_take(wick_model *model, bool with_training, snapshot *s);
-/* Runs on any thread, and frees the snapshot. */
+/* Runs on any thread, once for each snapshot taken. */
 wick_status snapshot_write(snapshot *s, const char *path);
 void snapshot_free(snapshot *s);

@@ -19,6 +19,13 @@ size_t memory_limit(void) {
     return (!getrlimit(RLIMIT_RSS, &limit) && limit.rlim_cur < memory ? limit.rlim_cur : memory) / 2;
 }
 
+wick_status check_room_for_json(size_t text_bytes) {
+    enum { GROWTH = 128 }; /* Jansson takes the most for a list of empty objects: about 75 times their text */
+    size_t most = memory_limit() / GROWTH;
+    if (text_bytes <= most) return WICK_OK;
+    return FAIL(WICK_OUT_OF_MEMORY, "it has %zu bytes of JSON, but the memory allows %zu", text_bytes, most);
+}
+
 /* Exactly one of the two is open. */
 typedef struct {
     gzFile unzipping;

@@ -10,6 +10,8 @@ typedef struct {
 
 /* The most that a file may fill, or make wick allocate: half of the machine's memory, or of `ulimit -m`. */
 size_t memory_limit(void);
+/* Refuses JSON text that could pass that limit once it is parsed. */
+wick_status check_room_for_json(size_t text_bytes);
 
 /* Reads a file, through gzip if it is compressed. The caller frees the data, which is followed by a zero byte. */
 wick_status file_read(const char *path, bytes *contents);

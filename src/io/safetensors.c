@@ -72,6 +72,7 @@ wick_status safetensors_parse(bytes contents, tensor_list *tensors, json_t **hea
     uint64_t length;
     memcpy(&length, contents.data, LENGTH_BYTES);
     if (length > contents.size - LENGTH_BYTES) return BAD_FILE("it is cut off within its header");
+    TRY(check_room_for_json(length));
     wick_status status = json_parse(contents.data + LENGTH_BYTES, length, header);
     if (status) return FAIL_WITHIN(status, "its header");
     bytes body = {contents.data + LENGTH_BYTES + length, contents.size - LENGTH_BYTES - length};
@@ -90,7 +91,7 @@ wick_status safetensors_parse(bytes contents, tensor_list *tensors, json_t **hea
 static wick_status describe_tensor(json_t *header, const tensor *t, size_t start) {
     if (json_object_get(header, t->name)) return REFUSE("the file would have '%.300s' twice", t->name);
     json_t *entry = json_pack("{ss s[] s[II]}", "dtype", type_codes[t->type], "shape", "data_offsets",
-                              (json_int_t)start, (json_int_t)(start + t->data.size));
+                              (json_int_t)start, (json_int_t)start + (json_int_t)t->data.size);
     bool whole = !json_object_set_new(header, t->name, entry);
     for (int i = 0; whole && i < t->shape.rank; i++)
         whole = !json_array_append_new(json_object_get(entry, "shape"), json_integer(t->shape.dims[i]));

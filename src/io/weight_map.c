@@ -70,7 +70,7 @@ static wick_status check_renames(json_t *renames) {
     const char *own;
     json_t *theirs;
     json_object_foreach (renames, own, theirs)
-        if (!json_is_string(theirs) || count_stars(own) > MAX_STARS ||
+        if (!json_string_length(theirs) || count_stars(own) > MAX_STARS ||
             count_stars(json_string_value(theirs)) != count_stars(own))
             return REFUSE("\"%.300s\" needs a name in quotes with as many '*' as it has, up to %d", own, MAX_STARS);
     return WICK_OK;

@@ -51,23 +51,25 @@ static wick_status check_names(const weight_file *file, const weight_map *map) {
     bool *is_known = calloc((size_t)file->tensors.count + 1, sizeof *is_known);
     if (!is_known) return NO_MEMORY();
     name_list missing = {0}, extra = {0};
+    bool has_missing = false, has_extra = false; /* a name may be empty */
     for (const mapped_parameter *p = map->parameters; p->name; p++) {
         const tensor *t = find_tensor(file, p);
         if (t) is_known[t - file->tensors.items] = true;
         /* Published weights lack what the description already says, such as the inputs' means. */
-        if (!t && p->is_chosen && !p->layout.parameter->values) name_list_add(&missing, p->name);
+        if (t || !p->is_chosen || p->layout.parameter->values) continue;
+        name_list_add(&missing, p->name);
+        has_missing = true;
     }
-    bool has_extra = false;
     FOR_EACH (t, file->tensors) {
         if (is_known[t - file->tensors.items] || weight_map_allows_extra(map, t->name)) continue;
         name_list_add(&extra, t->name);
         has_extra = true;
     }
     free(is_known);
-    if (*missing.text && has_extra)
+    if (has_missing && has_extra)
         return REFUSE("it lacks %.400s; and the model has no place for %.400s", missing.text, extra.text);
     if (has_extra) return REFUSE("the model has no place for %s", extra.text);
-    return *missing.text ? REFUSE("it lacks %s", missing.text) : WICK_OK;
+    return has_missing ? REFUSE("it lacks %s", missing.text) : WICK_OK;
 }
 
 static wick_status check_tensors(const weight_file *file, const weight_map *map) {

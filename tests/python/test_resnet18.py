@@ -10,6 +10,7 @@ import wick
 from torch import nn
 from torch.nn import functional
 
+torch.set_num_threads(1)  # more only wait for each other beside other tests
 MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], dtype=torch.float64)
 
 
