@@ -7,8 +7,9 @@
 typedef struct {
     char **words; /* after the command; the first is the model */
     wick_model_options model;
-    const char *data, *out;
-    int64_t steps, epochs, batch, save_every, threads, patience;
+    const char *data, *out, *prompt;
+    int64_t steps, epochs, batch, save_every, threads, patience, tokens, top_k;
+    double temperature;
     double lr, validation; /* NaN: not given */
     bool json, plan, probabilities, classes, standardize;
 } invocation;
@@ -16,6 +17,7 @@ typedef struct {
 void command_train(const invocation *given, wick_model *model);
 void command_eval(const invocation *given, wick_model *model);
 void command_predict(const invocation *given, wick_model *model);
+void command_generate(const invocation *given, wick_model *model);
 void command_gradcheck(const invocation *given, wick_model *model);
 void command_inspect(const invocation *given, wick_model *model);
 /* A command that takes no words gets no model. */

@@ -59,7 +59,7 @@ static void report_tensor(const wick_gradcheck_result *r, void *user) {
 
 void command_gradcheck(const invocation *given, wick_model *model) {
     wick_data *data = NULL;
-    if (given->data) must(wick_data_load(&data, given->data, WICK_TRAIN_SPLIT));
+    if (given->data) must(wick_data_load_for(&data, given->data, WICK_TRAIN_SPLIT, model));
     check_report report = {given, json_array()};
     json_t *result = begin_result(model);
     wick_status status = wick_gradcheck(

@@ -1,4 +1,5 @@
 #include "commands.h"
+#include "convert.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -10,6 +11,7 @@ static const char help[] =
     "                  [--lr RATE] [--validation SHARE [--patience N]] [--standardize]\n"
     "       wick eval MODEL --data DATA\n"
     "       wick predict MODEL IN.npy OUT.npy [--probabilities | --classes]\n"
+    "       wick generate CHECKPOINT [--prompt TEXT] [--tokens N] [--temperature T] [--top-k N]\n"
     "       wick gradcheck MODEL [--data DATA] [--batch N]\n"
     "       wick inspect MODEL [--plan] [--batch N]\n"
     "       wick devices\n"
@@ -89,6 +91,15 @@ int main(int argc, char **argv) {
          65,
          command_predict,
          {{"probabilities", .flag = &given.probabilities}, {"classes", .flag = &given.classes}}},
+        {"generate",
+         "CHECKPOINT",
+         1,
+         1,
+         command_generate,
+         {{"prompt", .text = &given.prompt},
+          {"tokens", .count = &given.tokens},
+          {"temperature", .real = &given.temperature},
+          {"top-k", .count = &given.top_k}}},
         {"gradcheck", "MODEL", 1, 1, command_gradcheck, {data, batch}},
         {"inspect", "MODEL", 1, 1, command_inspect, {batch, {"plan", .flag = &given.plan}}},
         {"devices", "[--json]", 0, 0, command_devices},
@@ -101,6 +112,7 @@ int main(int argc, char **argv) {
         fputs(help, stderr);
         return EXIT_USAGE;
     }
+    if (!strcmp(argv[1], "convert")) return command_convert(argc - 2, argv + 2);
     for (size_t i = 0; i < sizeof commands / sizeof *commands; i++) {
         if (strcmp(argv[1], commands[i].name) != 0) continue;
         run_command(&commands[i], &given, argc - 2, argv + 2);

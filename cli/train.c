@@ -21,7 +21,7 @@ typedef struct {
     int64_t best_step;
 } training;
 
-static wick_data *load_split(const invocation *given, const wick_model *model, wick_split split) {
+static wick_data *load_split(const invocation *given, wick_model *model, wick_split split) {
     if (!given->data) quit(EXIT_USAGE, "--data is missing; see --help");
     wick_data *data;
     wick_status status = wick_data_load_for(&data, given->data, split, model);
@@ -85,7 +85,7 @@ static int on_progress(const wick_progress *progress, void *user) {
     say(given, "\n");
     if (!given->save_every || progress->step % given->save_every || progress->step == progress->last_step) return 0;
     double start = seconds();
-    must(wick_save(t->model, given->out));
+    must(wick_save_in_background(t->model, given->out));
     t->saving_seconds += seconds() - start;
     return 0;
 }

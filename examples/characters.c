@@ -48,8 +48,8 @@ int main(int argc, char **argv) {
     run r = {.best = INFINITY};
     wick_data *train;
     must(wick_load(&r.model, argv[1], &(wick_model_options){.precision = WICK_BF16}));
-    must(wick_data_load_text(&train, argv[2], WICK_TRAIN_SPLIT, r.model));
-    must(wick_data_load_text(&r.validation, argv[2], WICK_TEST_SPLIT, r.model));
+    must(wick_data_load_for(&train, argv[2], WICK_TRAIN_SPLIT, r.model));
+    must(wick_data_load_for(&r.validation, argv[2], WICK_TEST_SPLIT, r.model));
     double start = seconds();
     must(wick_fit(r.model, train, &(wick_fit_options){.on_progress = validate, .user = &r, .report_every = 250}));
     printf("best validation loss %.4f after %.2f s of training\n", r.best, seconds() - start - r.validating_seconds);

@@ -263,7 +263,7 @@ static wick_status load_text(wick_data **data, wick_model *model, const char *st
     fputs(start, file);
     for (int i = 0; i < 60; i++) fputs(line, file);
     fclose(file);
-    return wick_data_load_text(data, scratch_path("text.txt"), WICK_TRAIN_SPLIT, model);
+    return wick_data_load_for(data, scratch_path("text.txt"), WICK_TRAIN_SPLIT, model);
 }
 
 TEST(a_text_is_learned_and_its_vocabulary_is_saved) {

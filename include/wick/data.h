@@ -30,7 +30,7 @@ typedef enum wick_split { WICK_TRAIN_SPLIT, WICK_TEST_SPLIT } wick_split;
 WICK_API wick_status wick_data_load(wick_data **data, const char *path, wick_split split);
 
 /* The same, with an array for each of a model's inputs and targets, found by its name (docs/data.md). */
-WICK_API wick_status wick_data_load_for(wick_data **data, const char *path, wick_split split, const wick_model *model);
+WICK_API wick_status wick_data_load_for(wick_data **data, const char *path, wick_split split, wick_model *model);
 
 /* Reads one NPY or IDX file as a data set of one unnamed array. You own *data. */
 WICK_API wick_status wick_data_load_array(wick_data **data, const char *path);

@@ -2,15 +2,14 @@
  *
  * Such a model has one wick_tokens input, an embedding that reads it, and as its first output scores for the next token
  * at each position. With a vocabulary of 256, tokens are bytes. Otherwise they are characters: the first text that the
- * model is given fixes them, in the order of their code points, and a checkpoint keeps them. */
+ * model is given fixes them, in the order of their code points, and a checkpoint keeps them.
+ *
+ * wick_data_load_for reads a text file as every window of the model's context, each with the window one token later as
+ * its target. The last tenth is the test split, whose windows do not overlap. */
 #ifndef WICK_TEXT_H
 #define WICK_TEXT_H
 
 #include <wick/data.h>
-
-/* Reads a file of UTF-8 text as every window of the model's context, each with the window one token later as its
- * target. The last tenth is the test split, whose windows do not overlap. You own *data. */
-WICK_API wick_status wick_data_load_text(wick_data **data, const char *path, wick_split split, wick_model *model);
 
 /* Turns text into tokens, for which `tokens` needs room for as many as the text has bytes. */
 WICK_API wick_status wick_encode(const wick_model *model, const char *text, int32_t *tokens, int64_t *count);

@@ -156,6 +156,12 @@ static inline int64_t window_pixels(const window *w, bool large) {
 }
 
 typedef struct {
+    int32_t stream;
+    bool marks_dead;    /* where the result is not above 0, the maximum's place is -1, so that no gradient goes there */
+    double rate, scale; /* as OP_DROPOUT's; a scale of 0: there is no dropout */
+} dropping;
+
+typedef struct {
     op_kind kind;
     value_id in[OP_INPUTS], out[OP_OUTPUTS];
     int variant, index;
@@ -163,6 +169,7 @@ typedef struct {
     double scalar[2];
     window window;
     attention_form attention;
+    dropping drop; /* fused into the end of an OP_CONV that pools */
 } op;
 
 /* Building never fails on the spot: without memory it sets `failed` and hands out value 0. */

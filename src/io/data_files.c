@@ -2,6 +2,8 @@
 #include "core/shape.h"
 #include "io/arrays.h"
 #include "io/hdf5_arrays.h"
+#include "io/text.h"
+#include "layers/layers.h"
 #include "model/data.h"
 #include "model/model.h"
 
@@ -160,14 +162,20 @@ static wick_status load_named(wick_data *data, const source *from, const wick_mo
     return WICK_OK;
 }
 
-static wick_status load_file(wick_data *data, source from, const wick_model *model) {
+static wick_status load_file(wick_data *data, source from, wick_model *model) {
     bytes contents;
     TRY(file_read(from.path, &contents));
+    if (!is_hdf5(contents) && model && graph_context(model->graph)) {
+        wick_status status = append_text(data, contents, from.split, model);
+        free(contents.data);
+        return status ? FAIL_WITHIN(status, "%s", from.path) : WICK_OK;
+    }
     if (!is_hdf5(contents)) {
         free(contents.data);
-        return BAD_FILE("%s is of no kind that wick reads: a data set is an HDF5 file, a folder of NPY files such as "
-                        "x.npy and y.npy, or a folder of IDX files named as MNIST's are",
-                        from.path);
+        return BAD_FILE(
+            "%s is of no kind that wick reads: a data set is an HDF5 file, a folder of NPY files such as "
+            "x.npy and y.npy, a folder of IDX files named as MNIST's are, or text for a model that reads tokens",
+            from.path);
     }
     h5_image image;
     from.image = &image;
@@ -178,7 +186,7 @@ static wick_status load_file(wick_data *data, source from, const wick_model *mod
     return status;
 }
 
-static wick_status load_path(wick_data *data, source from, const wick_model *model) {
+static wick_status load_path(wick_data *data, source from, wick_model *model) {
     struct stat facts;
     location images;
     if (stat(from.path, &facts)) return fail_errno("cannot open %s", from.path);
@@ -187,7 +195,7 @@ static wick_status load_path(wick_data *data, source from, const wick_model *mod
     return load_named(data, &from, model);
 }
 
-wick_status wick_data_load_for(wick_data **data, const char *path, wick_split split, const wick_model *model) {
+wick_status wick_data_load_for(wick_data **data, const char *path, wick_split split, wick_model *model) {
     REQUIRE(data);
     *data = NULL;
     REQUIRE(path);

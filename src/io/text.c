@@ -1,6 +1,5 @@
 /* Text as tokens: bytes, or the characters of the model's vocabulary. */
-#include "io/file.h"
-#include "model/data.h"
+#include "io/text.h"
 #include "model/language.h"
 
 #include <iconv.h>
@@ -113,36 +112,23 @@ static wick_status append_windows(wick_data *data, code_points text, wick_split 
     return WICK_OK;
 }
 
-static wick_status read_text(wick_data *data, bytes text, wick_split split, wick_model *model, const language *l) {
+wick_status append_text(wick_data *data, bytes contents, wick_split split, wick_model *model) {
+    language l;
+    TRY(find_language(model, &l));
+    bytes text = plain_lines(contents);
     char **vocabulary = &model->graph->vocabulary, *made = NULL;
-    bool as_bytes = l->is_bytes;
+    bool as_bytes = l.is_bytes;
     code_points tokens;
     wick_status status = (as_bytes ? widen_bytes : decode_utf8)(text.data, text.size, &tokens);
-    if (!status && !as_bytes && !*vocabulary) status = make_vocabulary(tokens, l->vocabulary, &made);
+    if (!status && !as_bytes && !*vocabulary) status = make_vocabulary(tokens, l.vocabulary, &made);
     if (!status && !as_bytes) status = look_up(made ? made : *vocabulary, tokens);
-    if (!status) status = append_windows(data, tokens, split, l, model);
+    if (!status) status = append_windows(data, tokens, split, &l, model);
     free(tokens.items);
     if (status)
         free(made);
     else if (made)
         *vocabulary = made;
     return status;
-}
-
-wick_status wick_data_load_text(wick_data **data, const char *path, wick_split split, wick_model *model) {
-    REQUIRE(data);
-    *data = NULL;
-    REQUIRE(path);
-    REQUIRE(model);
-    if ((unsigned)split > WICK_TEST_SPLIT) return REFUSE("%d is no wick_split", split);
-    language l;
-    bytes file;
-    TRY(find_language(model, &l));
-    TRY(file_read(path, &file));
-    wick_data *made = data_new();
-    wick_status status = made ? read_text(made, plain_lines(file), split, model, &l) : NO_MEMORY();
-    free(file.data);
-    return data_finish(data, made, status ? FAIL_WITHIN(status, "%s", path) : WICK_OK);
 }
 
 wick_status wick_encode(const wick_model *model, const char *text, int32_t *tokens, int64_t *count) {

@@ -2,7 +2,7 @@
 #include "core/options.h"
 #include "model/data.h"
 #include "model/feed.h"
-#include "model/snapshot.h"
+#include "model/kept_weights.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -14,8 +14,8 @@ enum { STEPS_BETWEEN_CHECKS = 4096 };
 typedef struct {
     int64_t step; /* -1: none yet */
     double loss;
-    int64_t age;      /* validations since */
-    snapshot weights; /* holds nothing without patience */
+    int64_t age;          /* validations since */
+    kept_weights weights; /* holds nothing without patience */
 } best_so_far;
 
 typedef struct {
@@ -100,7 +100,7 @@ static wick_status validate(fit_run *run, wick_metrics *metrics) {
     wick_status status = feed_validation(&run->feeds, metrics);
     if (status) return FAIL_WITHIN(status, "the validation set");
     if (isless(metrics->loss, run->best.loss)) {
-        TRY(snapshot_take(run->model, &run->best.weights));
+        TRY(kept_weights_take(run->model, &run->best.weights));
         run->best = (best_so_far){step, metrics->loss, .weights = run->best.weights};
     } else if (++run->best.age == run->options.patience) {
         run->last_step = step;
@@ -150,11 +150,11 @@ static wick_status train(fit_run *run) {
 static wick_status train_keeping_the_best(fit_run *run) {
     wick_model *model = run->model;
     run->best = (best_so_far){.step = -1, .loss = INFINITY};
-    if (run->options.patience) TRY(snapshot_open(model, &run->best.weights));
+    if (run->options.patience) TRY(kept_weights_open(model, &run->best.weights));
     wick_status status = train(run);
     bool is_worse = run->options.patience && run->best.step >= 0 && run->best.step < current_step(model);
-    wick_status restored = is_worse ? snapshot_restore(model, &run->best.weights) : WICK_OK;
-    snapshot_close(model, &run->best.weights);
+    wick_status restored = is_worse ? kept_weights_restore(model, &run->best.weights) : WICK_OK;
+    kept_weights_close(model, &run->best.weights);
     return restored ? restored : status ? status : wick_sync(model);
 }
 

@@ -75,7 +75,9 @@ SUCCEEDS(cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstr
          memcpy(POINTER(to), POINTER(from), bytes))
 SUCCEEDS(cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int value))
 SUCCEEDS(cuFuncGetAttribute(int *value, CUfunction_attribute which, CUfunction function),
-         *value = which == CU_FUNC_ATTRIBUTE_PTX_VERSION ? 90 : 0)
+         *value = which == CU_FUNC_ATTRIBUTE_PTX_VERSION             ? 90
+                  : which == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 128
+                                                                     : 0)
 
 CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D *copy, CUstream stream) {
     char *to = copy->dstHost ? copy->dstHost : POINTER(copy->dstDevice);

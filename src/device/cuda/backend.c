@@ -142,9 +142,9 @@ static wick_status describe_gpu(cuda_device *d, const wick_model_options *option
     TRY(CUDA(cuFuncGetAttribute, &architecture, CU_FUNC_ATTRIBUTE_PTX_VERSION, any));
     if (architecture < 90) base->target.shared_bytes = smaller(base->target.shared_bytes, 99 << 10);
     d->launches_early = architecture >= 90 && !(options->debug & WICK_NO_EARLY_LAUNCH);
-    int code = 0;
-    TRY(CUDA(cuFuncGetAttribute, &code, CU_FUNC_ATTRIBUTE_BINARY_VERSION, any));
-    base->target.has_warpgroups = architecture == 90 && code == 90;
+    int threads = 0;
+    TRY(CUDA(cuFuncGetAttribute, &threads, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, any));
+    base->target.has_warpgroups = threads == WARPGROUP_THREADS;
     d->replays = !(options->debug & WICK_NO_REPLAY);
     base->precision = architecture < 80 && options->precision == WICK_BF16 ? WICK_F32 : options->precision;
     base->target.narrow = narrow_types[base->precision];

@@ -266,7 +266,8 @@ kernel_choice reshape_kernel_for(wick_type narrow);
 kernel_choice collect_kernel_for(wick_type narrow);
 kernel_choice squares_kernel_for(wick_type narrow);
 kernel_choice update_kernel_for(wick_type narrow);
-/* Copies run_args.clock to the state's replay_clock. */
+/* Copies run_args.clock to the state's replay_clock. Its limit of threads is this only in code that has warpgroups. */
+enum { WARPGROUP_THREADS = 128 };
 kernel_choice clock_kernel(void);
 
 #ifdef __cplusplus

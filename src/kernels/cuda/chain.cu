@@ -179,5 +179,5 @@ kernel_choice chain_kernel_for(wick_type narrow, bool on_chip, bool has_products
 
 kernel_choice streaming_chain_kernel_for(wick_type narrow) {
     return for_type(narrow,
-                    [](auto type) { return choose(chain_kernel<decltype(type), true, true, sizeof(type) < 8>); });
+                    [](auto type) { return choose(chain_kernel<decltype(type), true, true, (sizeof(type) < 8)>); });
 }

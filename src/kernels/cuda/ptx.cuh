@@ -109,6 +109,12 @@ template <class T> DEVICE void mma(float *sums, const Fragment &a, uint32_t b0, 
 #undef MMA
 }
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool HAS_WARPGROUPS = true;
+#else
+constexpr bool HAS_WARPGROUPS = false;
+#endif
+
 // Between a thread's writes to shared memory and the barrier after which warpgroups read them.
 DEVICE void show_to_warpgroups() {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -145,7 +151,7 @@ DEVICE void start_warpgroup_product(float *sums, const char *a, const char *b) {
                        "n"(int(A_TRANSPOSED)), "n"(int(B_TRANSPOSED)));
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 #else
-    __trap();                            // the planner asks for it only where there is such code
+    __trap(); // the planner asks for it only where there is such code
 #endif
 }
 

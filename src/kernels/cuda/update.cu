@@ -119,7 +119,9 @@ __global__ void __launch_bounds__(BLOCK_THREADS, sizeof(T) == 8 ? 1 : 2)
     stamp(args.run, 3);
 }
 
-__global__ void set_replay_clock(const run_args run) { run.state->replay_clock = run.clock; }
+__global__ void __launch_bounds__(HAS_WARPGROUPS ? WARPGROUP_THREADS : 32) set_replay_clock(const run_args run) {
+    run.state->replay_clock = run.clock;
+}
 
 kernel_choice collect_kernel_for(wick_type narrow) {
     return for_type(narrow, [](auto type) { return choose(collect_kernel<Real<decltype(type)>>); });

@@ -75,7 +75,7 @@ inline void copy_async(char *to, const char *from, int bytes) { emulate_copy(to,
 inline void commit_copies() { emulate_commit(); }
 template <int STILL_PENDING> void wait_for_copies() { emulate_wait(STILL_PENDING); }
 
-constexpr bool HAS_TENSOR_CORES = true;
+constexpr bool HAS_TENSOR_CORES = true, HAS_WARPGROUPS = true;
 
 struct Fragment {
     uint32_t word[4];

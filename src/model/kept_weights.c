@@ -1,6 +1,6 @@
-#include "model/snapshot.h"
+#include "model/kept_weights.h"
 
-wick_status snapshot_open(wick_model *model, snapshot *s) {
+wick_status kept_weights_open(wick_model *model, kept_weights *s) {
     int64_t bytes = model->weight_bytes + model->packed_bytes;
     return bytes ? model->device->calls->allocate(model->device, bytes, &s->memory) : WICK_OK;
 }
@@ -16,11 +16,11 @@ static wick_status copy_spaces(wick_model *model, char *kept, bool restores) {
     return WICK_OK;
 }
 
-wick_status snapshot_take(wick_model *model, const snapshot *s) { return copy_spaces(model, s->memory, false); }
+wick_status kept_weights_take(wick_model *model, const kept_weights *s) { return copy_spaces(model, s->memory, false); }
 
-wick_status snapshot_restore(wick_model *model, const snapshot *s) {
+wick_status kept_weights_restore(wick_model *model, const kept_weights *s) {
     model->forward.valid = false;
     return copy_spaces(model, s->memory, true);
 }
 
-void snapshot_close(wick_model *model, snapshot *s) { model->device->calls->release(model->device, s->memory); }
+void kept_weights_close(wick_model *model, kept_weights *s) { model->device->calls->release(model->device, s->memory); }
