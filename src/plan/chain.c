@@ -133,7 +133,7 @@ static int choose_tile_rows(layout *c, int64_t rows, const target *t) {
         bool crowded = divide_up(rows, tile_rows) > (int64_t)t->processors * (c->has_product ? 2 : 8);
         bool wanted = c->has_product
                           ? crowded && tile_rows < MAX_PRODUCT_ROWS
-                          : tile_rows * widest < (crowded ? 8192 : 512) && tile_rows < smaller(rows, MAX_CHAIN_ROWS);
+                          : tile_rows * widest < (crowded ? 4096 : 512) && tile_rows < smaller(rows, MAX_CHAIN_ROWS);
         if (!wanted || !fits_in(c, 2 * tile_rows, t->shared_bytes / 2)) return tile_rows;
     }
 }

@@ -28,6 +28,7 @@ static void describe_op(const program *p, const op *o, text_builder *text) {
     if (has_function || o->kind == OP_MAP) describe_function((function)o->variant, text);
     if (is_conv && (o->window.pool[0] || o->out[CONV_MOMENTS]))
         text_append(text, o->window.pool[0] ? " + pool" : " + moments");
+    if (o->drop.scale != 0) text_append(text, " + dropout");
     const char *separator = " -> ";
     for (int i = 0; i < OP_OUTPUTS; i++) {
         const value *v = value_of(p, o->out[i]);

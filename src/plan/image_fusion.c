@@ -152,6 +152,34 @@ static void absorb_input_norm(program *p, op *conv, const target *t) {
     norm->kind = OP_NONE;
 }
 
+/* After a pooled ReLU, and a dropout of that, a gradient passes only where the result is above 0. The convolution can
+ * note that with the maximum's place, and the way back then needs neither op. */
+static void absorb_gates(program *p, op *unpool) {
+    op *conv = unpool->kind == OP_POOL && unpool->transposed ? program_producer(p, unpool->in[1]) : NULL;
+    if (!conv || conv->kind != OP_CONV || conv->variant != FN_RELU || conv->out[1] ||
+        !is_read_only_by(p, unpool->in[1], unpool))
+        return;
+    op *slope = sole_source(p, unpool->in[0], unpool, OP_MAP);
+    if (!slope || slope->variant != FN_RELU_SLOPE || slope->in[1] != conv->out[0]) return;
+    conv->drop.marks_dead = true;
+    unpool->in[0] = slope->in[0];
+    slope->kind = OP_NONE;
+    op *back = sole_source(p, slope->in[0], slope, OP_DROPOUT), *drop = conv + 1;
+    const value *result = value_of(p, conv->out[0]);
+    if (!back || back->scalar[1] == 0 || result->readers != 2 || result->space != SPACE_ARENA) return;
+    if (drop->kind != OP_DROPOUT || drop->index != back->index || drop->in[0] != conv->out[0]) return;
+    conv->drop = (dropping){drop->index, true, drop->scalar[0], drop->scalar[1]};
+    conv->out[0] = drop->out[0];
+    unpool->in[0] = back->in[0];
+    unpool->scalar[0] *= back->scalar[1];
+    drop->kind = back->kind = OP_NONE;
+}
+
+void fuse_pooled_gates(program *p) {
+    FOR_EACH (o, p->ops) absorb_gates(p, o);
+    program_index(p);
+}
+
 void extend_convolutions(program *p, const target *t) {
     FOR_EACH (o, p->ops) {
         fold_norm(p, o);

@@ -14,6 +14,7 @@ bool is_read_only_by(const program *p, value_id x, const op *reader);
 /* image_fusion.c */
 void fuse_norms(program *p);
 void extend_convolutions(program *p, const target *t);
+void fuse_pooled_gates(program *p);
 
 /* precision.c */
 void choose_types(program *p, const target *t);
@@ -27,6 +28,8 @@ void split_reductions(program *p, const target *t);
 void fuse_training_norms(program *p, const target *t); /* image_fusion.c */
 void split_image_sums(program *p, const target *t);
 /* schedule.c */
+/* Marks the products that the library takes, in their `index`. It runs before fuse_epilogues. */
+void choose_library(program *p, const target *t);
 bool uses_library(const program *p, const op *o, const target *t);
 wick_status schedule(plan *pl, const target *t);
 /* chain.c: whether a run of row ops fits one kernel; and its slots, once all launches are known. */

@@ -111,7 +111,7 @@ static inline const op *launch_op(const plan *pl, const launch *l) { return &pl-
 
 /* Whether a launch may read a value while the launch before it, in this step or the one before, still runs. */
 bool plan_can_read_early(const plan *pl, const launch *l, value_id x);
-/* Whether the launch after this one, in the next step, may start before this one's predecessor has ended. */
+/* Whether the launch after this one may start before this one's predecessor has ended. */
 bool plan_can_release_at_once(const plan *pl, const launch *l);
 /* Whether the weight gradients among some ops are large enough for tiles of HUGE_TILE. */
 bool gradients_are_huge(const program *p, const op *first, int count, const target *t);

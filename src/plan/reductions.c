@@ -63,7 +63,7 @@ static op emit_bare_product(program *p, const op *o, int64_t parts) {
     value_id sums = program_exact_value(p, result.rows, result.cols);
     if (sums) value_of(p, sums)->parts = parts;
     if (sums && parts == 1) value_of(p, sums)->type = result.type;
-    program_emit(p, (op){OP_PRODUCT, {o->in[0], o->in[1]}, {sums}, .transposed = o->transposed});
+    program_emit(p, (op){OP_PRODUCT, {o->in[0], o->in[1]}, {sums}, .index = o->index, .transposed = o->transposed});
     if (parts > 1)
         sums = program_emit(
             p,

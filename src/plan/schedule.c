@@ -8,13 +8,36 @@ enum { CHAIN_WEIGHT_LIMIT = 40 << 10, STREAMED_BYTES_LIMIT = 256 << 10 };
 /* Below this many multiplications, our own kernels with their epilogues and early launch beat the library. */
 #define LIBRARY_WORK_THRESHOLD ((int64_t)1 << 30)
 
+/* With a short side, the time goes into moving values. Our own kernel then wins where it saves a pass over them: for a
+ * bias's gradient, for a function, and for a bias that no chain would add on its way. */
+static bool saves_a_pass(const program *p, const op *o) {
+    const op *next = o + 1;
+    if (o->kind == OP_OUTER) return o->out[1] != 0;
+    if (next == p->ops.items + p->ops.count) return false;
+    if (next->kind == OP_MAP && next->variant != FN_ADD && (next->in[0] == o->out[0] || next->in[1] == o->out[0]))
+        return true;
+    return o->in[2] && (!op_is_row_wise(next) || next->kind == OP_PRODUCT);
+}
+
+void choose_library(program *p, const target *t) {
+    FOR_EACH (o, p->ops) {
+        if (!t->has_library || (o->kind != OP_PRODUCT && o->kind != OP_OUTER)) continue;
+        const value *a = value_of(p, o->in[0]), *result = value_of(p, o->out[0]);
+        int64_t weights = a->cols * result->cols;
+        if (weights <= CHAIN_WEIGHT_LIMIT || weights * a->rows < LIBRARY_WORK_THRESHOLD) continue;
+        bool is_short = target_has_huge_tiles(t) && smaller(a->cols, result->cols) < 1024;
+        o->index = !(is_short && saves_a_pass(p, o)) && t->has_library();
+    }
+}
+
 bool uses_library(const program *p, const op *o, const target *t) {
-    if (!t->has_library || (o->kind != OP_PRODUCT && o->kind != OP_OUTER)) return false;
-    const value *a = value_of(p, o->in[0]), *result = value_of(p, o->out[0]);
-    int64_t weights = a->cols * result->cols;
-    /* With a short side, the time goes into moving values, which an epilogue saves. */
-    if (target_has_huge_tiles(t) && smaller(a->cols, result->cols) < 1024) return false;
-    return weights > CHAIN_WEIGHT_LIMIT && weights * a->rows >= LIBRARY_WORK_THRESHOLD && t->has_library();
+    (void)p, (void)t;
+    return (o->kind == OP_PRODUCT || o->kind == OP_OUTER) && o->index;
+}
+
+static int64_t chain_weight_limit(int64_t rows, const target *t) {
+    if (chain_may_stream(rows, t)) return STREAMED_BYTES_LIMIT;
+    return rows > 64 * (int64_t)t->processors ? CHAIN_WEIGHT_LIMIT : 2 * CHAIN_WEIGHT_LIMIT;
 }
 
 static launch_kind kind_for(const program *p, int index, const target *t) {
@@ -23,10 +46,8 @@ static launch_kind kind_for(const program *p, int index, const target *t) {
     switch (o->kind) {
     case OP_PRODUCT: {
         const value *weights = value_of(p, o->in[1]);
-        bool small = target_is_gpu(t)
-                         ? value_bytes(weights) <=
-                               (chain_may_stream(op_rows(p, o), t) ? STREAMED_BYTES_LIMIT : 2 * CHAIN_WEIGHT_LIMIT)
-                         : weights->rows * weights->cols <= CHAIN_WEIGHT_LIMIT;
+        bool small = target_is_gpu(t) ? value_bytes(weights) <= chain_weight_limit(op_rows(p, o), t)
+                                      : weights->rows * weights->cols <= CHAIN_WEIGHT_LIMIT;
         return t->fuse && small && value_of(p, o->out[0])->parts == 1 && chain_fits(p, index, 1, t) ? LAUNCH_CHAIN
                                                                                                     : LAUNCH_PRODUCT;
     }

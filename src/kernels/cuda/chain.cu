@@ -84,12 +84,12 @@ template <class T, class Tile> DEVICE void plain_step(const Tile &tile, const ch
 }
 
 // Out of line, these leave the code and the registers of a network's usual steps alone.
-template <class T, class Tile> __device__ __noinline__ void rare_step(const Tile tile, const chain_step step) {
+template <class T, class Tile> __device__ __noinline__ void rare_step(const Tile tile, int index) {
     __builtin_assume(__isShared(tile.shared) && __isShared(tile.samples) && __isShared(&tile.clock));
-    plain_step<T>(tile, step);
+    plain_step<T>(tile, tile.args.steps[index]);
 }
 
-template <class T, class Tile> DEVICE void step_among_products(const Tile &tile, const chain_step &step) {
+template <class T, class Tile> DEVICE void step_among_products(const Tile &tile, const chain_step &step, int index) {
     if (step.form == PRODUCT_RELU) return product_step<T, PRODUCT_RELU>(tile, step);
     if (step.form == PRODUCT_RELU_SLOPE) return product_step<T, PRODUCT_RELU_SLOPE>(tile, step);
     if (step.form == PRODUCT_LAST) return product_step<T, PRODUCT_LAST>(tile, step);
@@ -98,16 +98,16 @@ template <class T, class Tile> DEVICE void step_among_products(const Tile &tile,
     if (step.form == LABELS) return load_labels(tile, step);
     if (step.kind == OP_MAP) return map_step<T>(tile, step);
     if (step.kind == OP_DROPOUT) return dropout_step<T>(tile, step);
-    rare_step<T>(tile, step);
+    rare_step<T>(tile, index);
 }
 
 template <class T, class Tile>
-DEVICE void step_among_streams(const Tile &tile, const chain_step &step, WeightStream<T> &stream) {
+DEVICE void step_among_streams(const Tile &tile, const chain_step &step, int index, WeightStream<T> &stream) {
     if (step.kind == OP_PRODUCT) return streamed_product_step(tile, step, stream);
     if (step.kind == OP_ROW_NORM) return row_norm_step<T>(tile, step);
     if (step.kind == OP_ROW_NORM_SLOPE) return row_norm_slope_step<T>(tile, step);
     if (step.kind == OP_HEAD_DOTS) return head_dots_step<T>(tile, step);
-    rare_step<T>(tile, step);
+    rare_step<T>(tile, index);
 }
 
 // The first read of each line of the arguments is slow, so it had better not happen between two steps.
@@ -144,13 +144,20 @@ __global__ void __launch_bounds__(PRODUCTS ? MAX_CHAIN_THREADS + 128 : BLOCK_THR
     for (int index = 0, end = args.early_steps, has_waited = false;; end = args.step_count, has_waited = true) {
 #pragma unroll 1
         for (; index < end; index++) {
-            const chain_step step = in_registers(args.steps[index]);
+            // A copy shortens the wait in a short step, but takes registers that the long ones need.
+            using Step = std::conditional_t<PRODUCTS && !STREAMS, const chain_step, const chain_step &>;
+            Step step = [&]() -> Step {
+                if constexpr (PRODUCTS && !STREAMS)
+                    return in_registers(args.steps[index]);
+                else
+                    return args.steps[index];
+            }();
             if (!step.skips_barrier) __syncthreads();
             stamp(args.run, 3 + index);
             if constexpr (STREAMS)
-                step_among_streams<T>(tile, step, stream);
+                step_among_streams<T>(tile, step, index, stream);
             else if constexpr (PRODUCTS)
-                step_among_products<T>(tile, step);
+                step_among_products<T>(tile, step, index);
             else
                 plain_step<T>(tile, step);
         }

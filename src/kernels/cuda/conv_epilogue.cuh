@@ -4,6 +4,7 @@
 #include "kernels/cuda/channel_sums.cuh"
 #include "kernels/cuda/conv_patch.cuh"
 #include "kernels/cuda/places.cuh"
+#include "kernels/formulas/random.h"
 #include "kernels/formulas/windows.h"
 
 template <class T> struct ConvEpilogue {
@@ -55,6 +56,19 @@ template <class T> struct ConvEpilogue {
         return values;
     }
 
+    DEVICE void finish_gated(int row, Values values, Values &taps) const {
+        values = apply_each<FN_RELU>(values, values, E(0), E(0));
+        if (E scale = scalar_of<E>(args.drop, 1); scale != 0) {
+            run_clock clock = clock_of(args.run);
+            random_bits bits = draw_bits(clock.seed, uint32_t(row) * ((g.result_channels + 7) / 8) + col / 8,
+                                         args.drop_stream, clock.draws);
+            UNROLLED_FOR (int i = 0; i < 8; i++)
+                values[i] = dropout_value(values[i], bits, i, scalar_of<E>(args.drop, 0), scale);
+        }
+        UNROLLED_FOR (int i = 0; i < 8; i++) taps[i] = values[i] <= 0 ? -1 : taps[i];
+        write<T>(args.run, args.out, row, col, g.result_channels, values);
+    }
+
     DEVICE void pool(const Values &bias) const {
         const tile_axis &down = g.axis[0], &across = g.axis[1];
         int height = quotient(down.tile, args.pool[0]), width = quotient(across.tile, args.pool[1]);
@@ -76,8 +90,11 @@ template <class T> struct ConvEpilogue {
                         (p.image * down.tile + p.y * args.pool[0] + y) * across.tile + p.x * args.pool[1] + x, own));
                     UNROLLED_FOR (int i = 0; i < 8; i++) keep_larger(&best[i], &taps[i], candidates[i], tap);
                 }
+            if (args.marks_dead)
+                finish_gated(row, biased(best, bias), taps);
+            else
+                finish_pixel(row, biased(best, bias), other);
             if (args.pooled_taps.data) write<T>(args.run, args.pooled_taps, row, col, g.result_channels, taps);
-            finish_pixel(row, biased(best, bias), other);
         });
     }
 

@@ -28,6 +28,8 @@ typedef struct {
     int32_t form, function, tiles, pool[2];
     uint32_t pooled_reciprocals[2]; /* of a tile's extents after pooling */
     scalar_pair scalar;
+    int32_t marks_dead, drop_stream;
+    scalar_pair drop; /* the rate, and a scale that is 0 without dropout */
     const char *bias, *coefficients;
     place addend, other, normalized, out, bare, pooled_taps;
     char *moments;

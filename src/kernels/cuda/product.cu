@@ -68,9 +68,10 @@ template <class T> struct OperandLoader {
 };
 
 template <class T, tile_size SIZE, bool TRANSPOSED, bool LOADS = false>
-__global__ void __launch_bounds__(BLOCK_THREADS, SIZE == TILE_SMALL && sizeof(T) < 8   ? 4
-                                                 : SIZE == TILE_HUGE && sizeof(T) == 2 ? 2
-                                                                                       : 1)
+__global__ void __launch_bounds__(BLOCK_THREADS, SIZE == TILE_SMALL && sizeof(T) < 8 ? 4
+                                                 : sizeof(T) > 2                     ? 1
+                                                 : SIZE == TILE_HUGE                 ? 2
+                                                                                     : 3)
     product_kernel(const __grid_constant__ product_args args) {
     using Block = BlockProduct<T, SIZE, false, !TRANSPOSED>;
     // A thread takes N values in each of a few rows.

@@ -33,8 +33,16 @@ template <class T, int N> struct Weights {
 
     DEVICE void update(const update_spaces &spaces, const update_target &target, int64_t index, const Rule<E> &rule,
                        const Vector<E, N> &gradient) {
-        UNROLLED_FOR (int i = 0; i < N; i++)
-            apply_rule(rule.kind, rule.coefficients, gradient[i], &weights[i], &first[i], &second[i]);
+        auto apply_all = [&](wick_optimizer_kind kind) {
+            UNROLLED_FOR (int i = 0; i < N; i++)
+                apply_rule(kind, rule.coefficients, gradient[i], &weights[i], &first[i], &second[i]);
+        };
+        if (rule.kind == WICK_SGD)
+            apply_all(WICK_SGD);
+        else if (rule.kind == WICK_RMSPROP)
+            apply_all(WICK_RMSPROP);
+        else
+            apply_all(WICK_ADAM);
         int64_t offset = target.offset + index * sizeof(E);
         pack(spaces, target, index);
         store(spaces.weights + offset, weights);
