@@ -168,7 +168,7 @@ static conv_tiling try_shape(const problem *q, warp_shape shape, int warps_acros
     int64_t block = 1000 + passes * pass + tile_pixels(g) * smaller(g->channels, g->result_channels) / 4;
     /* Two blocks on a multiprocessor take turns at its units, but wait for memory at the same time. */
     int64_t turns = divide_up(c.tiles * c.blocks_per_tile, q->target->processors);
-    c.cost = turns * block + divide_up(turns, 2) * (4000 + 2000 * passes);
+    c.cost = turns * block + divide_up(turns, 2) * (1000 + 2000 * passes);
     return c;
 }
 

@@ -55,7 +55,8 @@ void plan_describe(const plan *pl, text_builder *text) {
                                         [LAUNCH_CONV_GRADIENTS] = "conv gradients",
                                         [LAUNCH_ATTENTION] = "attention",
                                         [LAUNCH_ROW_SUMS] = "row sums",
-                                        [LAUNCH_SQUARES] = "squares"};
+                                        [LAUNCH_SQUARES] = "squares",
+                                        [LAUNCH_NARROW_MLP] = "narrow network"};
     text_append(text, "%d launches:\n", pl->launches.count);
     FOR_EACH (l, pl->launches) {
         text_append(text, "%4d %s", (int)(l - pl->launches.items) + 1, kinds[l->kind]);

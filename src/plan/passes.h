@@ -18,7 +18,12 @@ void fuse_pooled_gates(program *p);
 
 /* precision.c */
 void choose_types(program *p, const target *t);
+/* narrow_mlp.c */
+void fuse_narrow_mlp(plan *pl, const target *t);
+
 /* reductions.c */
+/* Whether a value may be left in parts. */
+bool readers_add_parts(const program *p, value_id x);
 /* Into how many parts a product with few results and a long sum is cut. */
 int64_t inner_parts(const program *p, const op *o, const target *t);
 void defer_blends(program *p);

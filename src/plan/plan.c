@@ -41,9 +41,12 @@ wick_status plan_build(plan *result, program *source, const target *t) {
     if (t->fuse) fuse_pooled_gates(p);
 
     defer_blends(p);
-    insert_column_sums(p, t);
-    if (t->fuse) defer_reductions(p);
-    split_reductions(p, t);
+    if (t->fuse) fuse_narrow_mlp(result, t);
+    if (!result->narrow.op_count) {
+        insert_column_sums(p, t);
+        if (t->fuse) defer_reductions(p);
+        split_reductions(p, t);
+    }
     if (t->fuse && target_is_gpu(t)) fuse_training_norms(p, t);
     split_image_sums(p, t);
     if (p->failed) return NO_MEMORY();

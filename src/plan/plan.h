@@ -44,14 +44,15 @@ typedef enum {
     LAUNCH_CONV_GRADIENTS, /* OP_CONV_OUTER */
     LAUNCH_ATTENTION,      /* one OP_ATTENTION or OP_ATTENTION_SLOPE */
     LAUNCH_ROW_SUMS,       /* one OP_ROW_SUMS */
-    LAUNCH_SQUARES         /* OP_SQUARES */
+    LAUNCH_SQUARES,        /* OP_SQUARES */
+    LAUNCH_NARROW_MLP      /* loads, products, a loss and weight gradients: see narrow_mlp.c */
 } launch_kind;
 
 /* Limits that kernels' arguments are sized for. */
 enum { MAX_CHAIN_OPS = 28, MAX_CHAIN_MOVES = 48, MAX_CHAIN_BUFFERS = 8, MAX_CHAIN_ROWS = 256 };
 /* The widest input that a LAUNCH_PRODUCT can load by itself. */
 enum { MAX_LOADED_INNER = 1024 };
-enum { MAX_GRADIENT_JOBS = 22, MAX_TENSOR_JOBS = 128, MAX_CONV_JOBS = 16, MAX_NORM_JOBS = 32 };
+enum { MAX_GRADIENT_JOBS = 22, MAX_TENSOR_JOBS = 128, MAX_CONV_JOBS = 22, MAX_NORM_JOBS = 32 };
 /* What a chain kernel needs of shared memory besides its slots. */
 enum { CHAIN_FIXED_BYTES = 2 << 10 };
 
@@ -67,6 +68,9 @@ enum {
 enum { CPU_TILE_ROWS = 32 };
 /* The side of the largest tile of a product. */
 enum { HUGE_TILE = 128 };
+/* The networks whose weight gradients fit in the registers of four warps. With more outputs than a short end
+ * has, they have one layer fewer. */
+enum { NARROW_WIDTH = 64, MAX_NARROW_LAYERS = 5, NARROW_SHORT_END = 8 };
 enum { ARENA_ALIGNMENT = 256, GUARD_BYTES = 256 };
 
 /* A value's tile in a block's shared memory. Columns, and a weight's rows, are padded with zeros to a multiple of 16.
@@ -95,6 +99,7 @@ typedef struct {
     program program;
     LIST(launch) launches;
     LIST(slot) slots;
+    launch narrow; /* a LAUNCH_NARROW_MLP that is settled before the others, if it has ops */
     int64_t arena_bytes;
     unsigned used_spaces; /* a bit for each */
 } plan;
@@ -117,5 +122,14 @@ bool plan_can_release_at_once(const plan *pl, const launch *l);
 bool gradients_are_huge(const program *p, const op *first, int count, const target *t);
 /* The value's slot in a chain, or NULL. */
 const slot *plan_slot(const plan *pl, const launch *l, value_id x);
+
+/* A chain's ops, in their order: [bias] [dropout] [sum] norm; or backwards, norm [dropout]. */
+typedef struct {
+    const op *bias, *dropout, *sum, *norm;
+} norm_pass;
+
+enum { NORM_PASS_COLS = 512 };
+
+bool find_norm_pass(const plan *pl, const launch *l, const target *t, norm_pass *pass);
 
 void plan_describe(const plan *pl, text_builder *text);

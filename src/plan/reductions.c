@@ -42,7 +42,7 @@ static int64_t rows_in_part(const program *p, const op *first, int count, const 
     return larger(256, work / blocks);
 }
 
-static bool readers_add_parts(const program *p, value_id x) {
+bool readers_add_parts(const program *p, value_id x) {
     const value *v = value_of(p, x);
     if (!x) return true;
     return v->readers == 1 &&

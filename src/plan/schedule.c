@@ -174,6 +174,10 @@ static void note_spaces(plan *pl, launch *l) {
 wick_status schedule(plan *pl, const target *t) {
     const program *p = &pl->program;
     for (int index = 0; index < p->ops.count; index++) {
+        if (pl->narrow.op_count && index == pl->narrow.first_op) {
+            if (!LIST_PUSH(pl->launches, pl->narrow)) return NO_MEMORY();
+            index += pl->narrow.op_count;
+        }
         launch_kind kind = kind_for(p, index, t);
         launch *last = pl->launches.count ? &pl->launches.items[pl->launches.count - 1] : NULL;
         if (last && last->kind == kind && can_join(p, last, &p->ops.items[index], t))
@@ -191,6 +195,11 @@ wick_status schedule(plan *pl, const target *t) {
     FOR_EACH (l, pl->launches) {
         if (l->kind != LAUNCH_CHAIN) continue;
         if (target_is_gpu(t)) TRY(chain_lay_out(pl, l, t));
+        norm_pass pass;
+        if (find_norm_pass(pl, l, t, &pass))
+            l->tile_rows = pass.norm->kind == OP_ROW_NORM
+                               ? 16
+                               : (int)round_up(divide_up(op_rows(p, pass.norm), 2L * t->processors), 16);
         FOR_OPS (o, pl, l)
             for (int i = 1; o->kind == OP_ROW_NORM_SLOPE && i <= 2; i++)
                 if (o->out[i])

@@ -124,6 +124,7 @@ typedef struct {
     run_args run;
     operand_args a, b;
     int32_t rows, cols, inner, function;
+    int32_t is_plain; /* all places are narrow, alike and not watched; a slope has no bias and no bare result */
     int32_t tiles, part_length; /* a part of the result sums this much of the inner size */
     scalar_pair scalar;
     place bias, other, out, bare;
@@ -226,7 +227,7 @@ typedef struct {
 } squares_args;
 
 /* The groups of four values that a thread updates. */
-enum { UPDATE_QUADS = 4 };
+enum { UPDATE_QUADS = 3 };
 
 typedef struct {
     const char *gradient; /* or what to blend in */

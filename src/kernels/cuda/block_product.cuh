@@ -170,7 +170,7 @@ template <class T, tile_size SIZE, bool A_TRANSPOSED, bool B_TRANSPOSED> struct 
             refill();
             visit(shared + offset);
             if constexpr (BY_WARPGROUPS) {
-                finish_warpgroup_product(product.sums[0][0].at);
+                finish_sums<64>(product.sums[0][0].at);
             } else {
                 UNROLLED_FOR (int k = 0; k < STEP; k += K_SHARES * 16)
                     if (STEP >= K_SHARES * 16 || share * 16 < STEP)

@@ -29,6 +29,15 @@ static int64_t count_tiles(int64_t rows, int64_t cols, tile_size size) {
     return divide_up(rows, TILE_HEIGHT(size)) * divide_up(cols, TILE_WIDTH(size));
 }
 
+static bool is_plain_product(const product_args *args) {
+    const place *places[] = {&args->out, &args->bare, &args->other};
+    for (int i = 0; i < COUNT_OF(places); i++)
+        if (places[i]->data &&
+            (!places[i]->is_narrow || places[i]->is_watched || places[i]->row_bytes != args->out.row_bytes))
+            return false;
+    return !args->other.data || (!args->bias.data && !args->bare.data);
+}
+
 /* The smallest tiles that the GPU can hold all at once, since a small product waits mostly for its loads. */
 static void describe_product(const call_source *from, kernel_call *call) {
     const op *first = launch_op(from->plan, from->launch), *o = first + from->launch->op_count - 1;
@@ -61,6 +70,7 @@ static void describe_product(const call_source *from, kernel_call *call) {
                                         .other = memory_place(from, o->in[3]),
                                         .out = memory_place(from, o->out[0]),
                                         .bare = memory_place(from, o->out[1])};
+    call->args.product.is_plain = is_plain_product(&call->args.product);
     call->blocks *= out->parts;
     if (out->parts > 1) call->args.product.out.row_bytes = (int32_t)value_row_bytes(out);
     if (first == o) return;
@@ -222,7 +232,9 @@ void describe_call(const call_source *from, kernel_call *call) {
     call->blocks = 0;
     call->threads = BLOCK_THREADS;
     switch (from->launch->kind) {
-    case LAUNCH_CHAIN: describe_chain(from, call); break;
+    case LAUNCH_CHAIN:
+        if (!describe_norm_pass(from, call)) describe_chain(from, call);
+        break;
     case LAUNCH_PRODUCT: describe_product(from, call); break;
     case LAUNCH_RESHAPE: describe_reshape(from, call); break;
     case LAUNCH_GRADIENTS: describe_gradients(from, call); break;
@@ -235,6 +247,7 @@ void describe_call(const call_source *from, kernel_call *call) {
     case LAUNCH_ATTENTION: describe_attention(from, call); break;
     case LAUNCH_ROW_SUMS: describe_row_sums(from, call); break;
     case LAUNCH_SQUARES: describe_squares(from, call); break;
+    case LAUNCH_NARROW_MLP: describe_narrow_mlp(from, call); break;
     case LAUNCH_LIBRARY: break;
     }
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/image_arguments.h"
+#include "kernels/cuda/narrow_mlp_arguments.h"
 #include "kernels/cuda/sequence_arguments.h"
 #include "plan/run.h"
 
@@ -23,6 +24,8 @@ typedef struct {
         norm_args norm;
         coefficients_args coefficients;
         squares_args squares;
+        norm_pass_args norm_pass;
+        narrow_mlp_args narrow_mlp;
         attention_args attention;
         row_sums_args row_sums;
         char most[8192];
@@ -43,6 +46,9 @@ typedef struct {
 void describe_call(const call_source *from, kernel_call *call);
 void describe_chain(const call_source *from, kernel_call *call);
 
+void describe_narrow_mlp(const call_source *from, kernel_call *call);
+/* False if the chain is no norm_pass. */
+bool describe_norm_pass(const call_source *from, kernel_call *call);
 void describe_attention(const call_source *from, kernel_call *call);
 void describe_row_sums(const call_source *from, kernel_call *call);
 void describe_conv(const call_source *from, kernel_call *call);

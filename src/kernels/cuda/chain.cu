@@ -84,12 +84,12 @@ template <class T, class Tile> DEVICE void plain_step(const Tile &tile, const ch
 }
 
 // Out of line, these leave the code and the registers of a network's usual steps alone.
-template <class T, class Tile> __device__ __noinline__ void rare_step(const Tile tile, int index) {
+template <class T, class Tile> __device__ __noinline__ void rare_step(const Tile tile, const chain_step step) {
     __builtin_assume(__isShared(tile.shared) && __isShared(tile.samples) && __isShared(&tile.clock));
-    plain_step<T>(tile, tile.args.steps[index]);
+    plain_step<T>(tile, step);
 }
 
-template <class T, class Tile> DEVICE void step_among_products(const Tile &tile, const chain_step &step, int index) {
+template <class T, class Tile> DEVICE void step_among_products(const Tile &tile, const chain_step &step) {
     if (step.form == PRODUCT_RELU) return product_step<T, PRODUCT_RELU>(tile, step);
     if (step.form == PRODUCT_RELU_SLOPE) return product_step<T, PRODUCT_RELU_SLOPE>(tile, step);
     if (step.form == PRODUCT_LAST) return product_step<T, PRODUCT_LAST>(tile, step);
@@ -98,16 +98,16 @@ template <class T, class Tile> DEVICE void step_among_products(const Tile &tile,
     if (step.form == LABELS) return load_labels(tile, step);
     if (step.kind == OP_MAP) return map_step<T>(tile, step);
     if (step.kind == OP_DROPOUT) return dropout_step<T>(tile, step);
-    rare_step<T>(tile, index);
+    rare_step<T>(tile, step);
 }
 
 template <class T, class Tile>
-DEVICE void step_among_streams(const Tile &tile, const chain_step &step, int index, WeightStream<T> &stream) {
+DEVICE void step_among_streams(const Tile &tile, const chain_step &step, WeightStream<T> &stream) {
     if (step.kind == OP_PRODUCT) return streamed_product_step(tile, step, stream);
     if (step.kind == OP_ROW_NORM) return row_norm_step<T>(tile, step);
     if (step.kind == OP_ROW_NORM_SLOPE) return row_norm_slope_step<T>(tile, step);
     if (step.kind == OP_HEAD_DOTS) return head_dots_step<T>(tile, step);
-    rare_step<T>(tile, index);
+    rare_step<T>(tile, step);
 }
 
 // The first read of each line of the arguments is slow, so it had better not happen between two steps.
@@ -115,6 +115,8 @@ DEVICE void touch_arguments(const chain_args &args) {
     const auto *words = reinterpret_cast<const uint32_t *>(&args);
     int first = offsetof(chain_args, steps) / 4, count = args.step_count * sizeof(chain_step) / 4;
     for (int word = warp_index() * 16; word < count + 16; word += blockDim.x / 2) keep(words[first + word]);
+    if (warp_index() < args.streamed_count)
+        keep(args.streamed[warp_index()].weights.stride + args.streamed[warp_index()].transposed);
     for (int phase = FETCH; phase <= SPILL; phase++) {
         const move &m = args.moves[min(args.first_moves[phase][warp_index()], MAX_CHAIN_MOVES - 1)];
         keep(uint32_t(uintptr_t(m.memory)) + m.warps);
@@ -155,9 +157,9 @@ __global__ void __launch_bounds__(PRODUCTS ? MAX_CHAIN_THREADS + 128 : BLOCK_THR
             if (!step.skips_barrier) __syncthreads();
             stamp(args.run, 3 + index);
             if constexpr (STREAMS)
-                step_among_streams<T>(tile, step, index, stream);
+                step_among_streams<T>(tile, step, stream);
             else if constexpr (PRODUCTS)
-                step_among_products<T>(tile, step, index);
+                step_among_products<T>(tile, step);
             else
                 plain_step<T>(tile, step);
         }

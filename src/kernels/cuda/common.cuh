@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/arguments.h"
 #include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/warpgroups.cuh"
 #include "kernels/formulas/bookkeeping.h"
 
 using bf16 = __nv_bfloat16;

@@ -7,16 +7,22 @@ template <class T, int DOWN> struct PatchRows {
     const int *pixels; // of this warp's rows
     const Slice *slices;
     int lane_pixels[DOWN]; // of the rows whose addresses this lane gives to the tensor cores
-    int lane_slices[2];
+    int lane_slices[2], next_slices[2];
 
     DEVICE PatchRows(const char *patch, const int *pixels) : patch(patch), pixels(pixels) {
         UNROLLED_FOR (int m = 0; m < DOWN; m++) lane_pixels[m] = pixels[m * 16 + lane_index() % 16];
     }
 
+    DEVICE void look_ahead(const Slice *pair) {
+        UNROLLED_FOR (int i = 0; i < 2; i++)
+            next_slices[i] = sizeof(T) == 2 ? pair[lane_index() / 16].offset : pair[i].offset + lane_index() / 16 * 16;
+    }
+
+    // Past the table's end it reads the patch, and never uses that.
     DEVICE void seek(const Slice *pair) {
         slices = pair;
-        UNROLLED_FOR (int i = 0; i < 2; i++)
-            lane_slices[i] = sizeof(T) == 2 ? pair[lane_index() / 16].offset : pair[i].offset + lane_index() / 16 * 16;
+        UNROLLED_FOR (int i = 0; i < 2; i++) lane_slices[i] = next_slices[i];
+        look_ahead(pair + 2);
     }
 
     DEVICE T element(int row, int k) const {
@@ -187,11 +193,11 @@ __global__ void __launch_bounds__(BLOCK_THREADS, sizeof(T) == 8 ? 1 : 2)
             PatchRows<T, DOWN> left(stage.patch, pixels + row);
             SharedOperand<T, TRANSPOSED> right = stage.weights();
             right.at = right.address(col, 0);
-#pragma unroll(sizeof(T) > 2 ? 1 : DOWN * ACROSS < 8 ? 3 : 2)
-            for (int k = 0; k < inner; k += 16) {
-                left.seek(stage.slices + k / 8);
-                product.add(left, SharedOperand<T, TRANSPOSED>{right.address(0, k), right.row_bytes}, 0);
-            }
+            left.look_ahead(stage.slices);
+            product.add_steps(inner / 16, [&](int step, auto visit) {
+                left.seek(stage.slices + 2 * step);
+                visit(left, SharedOperand<T, TRANSPOSED>{right.address(0, 16 * step), right.row_bytes});
+            });
         }
         __syncthreads();
         if ((channel += g.chunk) < channels.end) continue;

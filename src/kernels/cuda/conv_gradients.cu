@@ -9,7 +9,7 @@ template <class T> struct PatchColumns {
     const Slice *slices; // of this warp's rows
     bool ends_in_ones;
     const int *pixels;
-    int lane_slices[GRADIENT_WARP_TILES], lane_pixel; // what this lane gives to the tensor cores
+    int lane_slices[GRADIENT_WARP_TILES], lane_pixel, next_pixel; // what this lane gives to the tensor cores
 
     DEVICE PatchColumns(const char *ones, const Slice *slices, bool ends_in_ones)
         : ones(ones), slices(slices), ends_in_ones(ends_in_ones) {
@@ -17,9 +17,10 @@ template <class T> struct PatchColumns {
             lane_slices[n] = slices[2 * n + lane_index() / 16].offset;
     }
 
-    DEVICE void seek(const int *sixteen) {
+    DEVICE void seek(const int *sixteen, const int *next) {
         pixels = sixteen;
-        lane_pixel = sixteen[lane_index() % 16];
+        lane_pixel = next_pixel;
+        next_pixel = next[lane_index() % 16];
     }
 
     DEVICE bool is_ones(int row) const { return row >= GRADIENT_WARP_TILES * 16 - 8 && ends_in_ones; }
@@ -146,11 +147,13 @@ template <class T, int DOWN> struct GradientBlock {
             SharedOperand<T, true> left{stage(index) + job.patch_bytes + down * DOWN * 16 * sizeof(T),
                                         small_row_bytes()};
             right.patch = stage(index);
-#pragma unroll 1
-            for (int k = share_of_pixels * 16; k < rows(); k += shares * 16) {
-                right.seek(pixels() + k);
-                product.add(left.moved(k * left.row_bytes), right, 0);
-            }
+            right.next_pixel = pixels()[min(share_of_pixels * 16, rows() - 16) + lane_index() % 16];
+            product.add_steps((rows() / 16 - share_of_pixels + shares - 1) >> log2_of(shares),
+                              [&](int step, auto visit) {
+                                  int k = (share_of_pixels + step * shares) * 16;
+                                  right.seek(pixels() + k, pixels() + min(k + shares * 16, rows() - 16));
+                                  visit(left.moved(k * left.row_bytes), right);
+                              });
         }
         stamp(run, 3);
         UNROLLED_FOR (int m = 0; m < DOWN; m++) {

@@ -77,7 +77,7 @@ typedef struct {
 } coefficients_args;
 
 /* A warp for each group of channels. */
-enum { COEFFICIENT_THREADS = 128 };
+enum { COEFFICIENT_THREADS = 32 };
 
 kernel_choice conv_kernel_for(wick_type narrow, warp_shape shape, bool transposed);
 kernel_choice conv_gradients_kernel_for(wick_type narrow);

@@ -1,4 +1,4 @@
-// All inline PTX. The emulator in tests/ replaces this one file to run the kernels on a CPU.
+// With warpgroups.cuh, all inline PTX. The emulator in tests/ replaces these two files to run the kernels on a CPU.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -108,58 +108,3 @@ template <class T> DEVICE void mma(float *sums, const Fragment &a, uint32_t b0, 
         MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
 #undef MMA
 }
-
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-constexpr bool HAS_WARPGROUPS = true;
-#else
-constexpr bool HAS_WARPGROUPS = false;
-#endif
-
-// Between a thread's writes to shared memory and the barrier after which warpgroups read them.
-DEVICE void show_to_warpgroups() {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
-}
-
-#define EIGHT_SUMS(i)                                                                                             \
-    "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), "+f"(sums[i + 4]), "+f"(sums[i + 5]), \
-        "+f"(sums[i + 6]), "+f"(sums[i + 7])
-#define WARPGROUP_SUMS                                                                                            \
-    EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24), EIGHT_SUMS(32), EIGHT_SUMS(40), EIGHT_SUMS(48), \
-        EIGHT_SUMS(56)
-
-// Four warps start to add a 64 by 128 product over 64 values of k, in bfloat16. Each operand is in panels with rows of
-// 128 bytes, whose piece p of row r is at p ^ r % 8. A row is along k, or across it if the operand is transposed.
-template <bool A_TRANSPOSED, bool B_TRANSPOSED>
-DEVICE void start_warpgroup_product(float *sums, const char *a, const char *b) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    // In units of 16 bytes: the address, the way to the next panel and to the next eight rows; then the swizzle.
-    constexpr uint64_t LAYOUT = uint64_t(8192 / 16) << 16 | uint64_t(1024 / 16) << 32 | uint64_t(1) << 62;
-    uint64_t left = LAYOUT | (shared_address(a) & 0x3ffff) / 16, right = LAYOUT | (shared_address(b) & 0x3ffff) / 16;
-    asm volatile("wgmma.fence.sync.aligned;" : WARPGROUP_SUMS::"memory");
-    UNROLLED_FOR (int k = 0; k < 64; k += 16)
-        asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {"
-                     "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"
-                     "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,"
-                     "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,"
-                     "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-
-                     "}, %64, %65, 1, 1, 1, %66, %67;"
-                     : WARPGROUP_SUMS
-                     : "l"(left + k * (A_TRANSPOSED ? 128 : 2) / 16), "l"(right + k * (B_TRANSPOSED ? 128 : 2) / 16),
-                       "n"(int(A_TRANSPOSED)), "n"(int(B_TRANSPOSED)));
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-#else
-    __trap(); // the planner asks for it only where there is such code
-#endif
-}
-
-DEVICE void finish_warpgroup_product(float *sums) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    asm volatile("wgmma.wait_group.sync.aligned 0;" : WARPGROUP_SUMS::"memory");
-#endif
-}
-
-#undef WARPGROUP_SUMS
-#undef EIGHT_SUMS

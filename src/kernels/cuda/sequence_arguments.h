@@ -31,6 +31,18 @@ typedef struct {
     int32_t rows, cols, out_rows, row_sets;
 } row_sums_args;
 
+/* Each pointer may be NULL. */
+typedef struct {
+    run_args run;
+    int32_t rows, cols, tile_rows, centres, stream;
+    float epsilon, rate, kept_scale;
+    const char *x, *gradient, *addend;
+    const float *first_bias, *weight, *bias;
+    char *out, *second_out; /* the second is what is normalised, or the gradient after dropout */
+    float *statistics, *bias_parts, *weight_parts;
+} norm_pass_args;
+
+kernel_choice norm_pass_kernel_for(wick_type narrow, int cols, bool backwards);
 kernel_choice attention_kernel_for(wick_type narrow, int size, bool backwards, int warps);
 kernel_choice row_sums_kernel_for(wick_type narrow);
 

@@ -49,3 +49,45 @@ void describe_row_sums(const call_source *from, kernel_call *call) {
                                           .out_rows = (int32_t)out->rows,
                                           .row_sets = (int32_t)sets};
 }
+
+static void *if_stored(const call_source *from, value_id x) {
+    return value_in(from, x)->stored ? address_of(from, x) : NULL;
+}
+
+bool describe_norm_pass(const call_source *from, kernel_call *call) {
+    norm_pass pass;
+    if (!find_norm_pass(from->plan, from->launch, from->target, &pass)) return false;
+    const op *first = launch_op(from->plan, from->launch), *norm = pass.norm, none = {0},
+             *dropout = pass.dropout ? pass.dropout : &none;
+    const value *shape = value_in(from, first->in[0]);
+    bool backwards = norm->kind == OP_ROW_NORM_SLOPE;
+    norm_pass_args *args = &call->args.norm_pass;
+    *args = (norm_pass_args){.rows = (int32_t)shape->rows,
+                             .cols = (int32_t)shape->cols,
+                             .tile_rows = from->launch->tile_rows,
+                             .centres = norm->variant,
+                             .stream = dropout->index,
+                             .epsilon = (float)norm->scalar[0],
+                             .rate = (float)dropout->scalar[0],
+                             .kept_scale = (float)dropout->scalar[1],
+                             .x = address_of(from, first->in[backwards]),
+                             .weight = (const float *)address_of(from, norm->in[2]),
+                             .out = if_stored(from, norm->out[0])};
+    if (backwards) {
+        args->gradient = address_of(from, norm->in[0]);
+        args->addend = address_of(from, norm->in[SLOPE_ADDEND]);
+        args->statistics = (float *)address_of(from, norm->in[3]);
+        args->second_out = if_stored(from, dropout->out[0]);
+        args->bias_parts = if_stored(from, norm->out[1]);
+        args->weight_parts = if_stored(from, norm->out[2]);
+    } else {
+        args->first_bias = (const float *)address_of(from, pass.bias ? pass.bias->in[1] : 0);
+        args->addend = address_of(from, pass.sum ? pass.sum->in[1] : 0);
+        args->bias = (const float *)address_of(from, norm->in[3]);
+        args->second_out = norm > first ? if_stored(from, norm->in[0]) : NULL;
+        args->statistics = if_stored(from, norm->out[1]);
+    }
+    call->kernel = norm_pass_kernel_for(from->target->narrow, args->cols, backwards);
+    call->blocks = divide_up(args->rows, args->tile_rows);
+    return true;
+}

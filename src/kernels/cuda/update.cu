@@ -106,7 +106,7 @@ template <class T> DEVICE void blend_or_pack(const update_args &args, const upda
 }
 
 template <class T>
-__global__ void __launch_bounds__(BLOCK_THREADS, sizeof(T) == 8 ? 1 : 2)
+__global__ void __launch_bounds__(BLOCK_THREADS, sizeof(T) == 8 ? 1 : 3)
     update_kernel(const __grid_constant__ update_args args) {
     begin_kernel(args.run);
     if (args.finish.is_wanted && blockIdx.x == 0)

@@ -93,10 +93,51 @@ template <class T, int DOWN = 1, int ACROSS = 1> struct WarpProduct {
             });
     }
 
-    template <class A, class B> DEVICE void add_on_tensor_cores(const A &a, const B &b, int k) {
+    struct Fragments {
         Fragment left[DOWN], right[ACROSS];
-        UNROLLED_FOR (int m = 0; m < DOWN; m++) left[m] = load_fragment<0>(a, m * 16, k);
-        UNROLLED_FOR (int n = 0; n < ACROSS; n++) right[n] = load_fragment<1>(b, n * 16, k);
+
+        template <class A, class B> DEVICE void load(const A &a, const B &b, int k) {
+            UNROLLED_FOR (int m = 0; m < DOWN; m++) left[m] = load_fragment<0>(a, m * 16, k);
+            UNROLLED_FOR (int n = 0; n < ACROSS; n++) right[n] = load_fragment<1>(b, n * 16, k);
+        }
+    };
+
+    // Adds `steps` times 16 values of k. operands(step, visit) calls visit(a, b), for one step after the other. With
+    // few warps, each has to have the next step's fragments on their way while it multiplies.
+    template <class Operands> DEVICE void add_steps(int steps, Operands operands) {
+        if constexpr (HAS_TENSOR_CORES && sizeof(T) == 2 && DOWN * ACROSS <= 5) {
+            Fragments even, odd;
+            auto load_into = [&](Fragments &f, int step) {
+                operands(step, [&](const auto &a, const auto &b) { f.load(a, b, 0); });
+            };
+            if (steps <= 0) return;
+            load_into(even, 0);
+            int step = 1;
+#pragma unroll 1
+            for (; step + 1 < steps; step += 2) {
+                load_into(odd, step);
+                multiply(even);
+                load_into(even, step + 1);
+                multiply(odd);
+            }
+            if (step < steps) load_into(odd, step);
+            multiply(even);
+            if (step < steps) multiply(odd);
+        } else {
+#pragma unroll(sizeof(T) == 2 && DOWN * ACROSS <= 8 ? 2 : 1)
+            for (int step = 0; step < steps; step++)
+                operands(step, [&](const auto &a, const auto &b) { add(a, b, 0); });
+        }
+    }
+
+    template <class A, class B> DEVICE void add_on_tensor_cores(const A &a, const B &b, int k) {
+        Fragments f;
+        f.load(a, b, k);
+        multiply(f);
+    }
+
+    DEVICE void multiply(Fragments &f) {
+        Fragment *left = f.left, *right = f.right;
         if constexpr (sizeof(T) == 2) {
             for_tiles([&](int m, int n, auto &tile) {
                 UNROLLED_FOR (int half = 0; half < 2; half++) mma<T>(&tile[4 * half], left[m], right[n], half);

@@ -75,7 +75,7 @@ inline void copy_async(char *to, const char *from, int bytes) { emulate_copy(to,
 inline void commit_copies() { emulate_commit(); }
 template <int STILL_PENDING> void wait_for_copies() { emulate_wait(STILL_PENDING); }
 
-constexpr bool HAS_TENSOR_CORES = true, HAS_WARPGROUPS = true;
+constexpr bool HAS_TENSOR_CORES = true;
 
 struct Fragment {
     uint32_t word[4];
@@ -114,21 +114,4 @@ template <class T> void mma(float *sums, const Fragment &a, uint32_t b0, uint32_
         for (int k = 0; k < 8; k++)
             sums[i] += dot_words<T>(lanes[4 * group + k % 4][i / 2 + k / 4 * 2],
                                     lanes[4 * (2 * member + i % 2) + k % 4][4 + k / 4]);
-}
-
-inline void show_to_warpgroups() {}
-inline void finish_warpgroup_product(float *) {}
-
-template <bool A_TRANSPOSED, bool B_TRANSPOSED>
-void start_warpgroup_product(float *sums, const char *a, const char *b) {
-    auto element = [](const char *operand, bool transposed, int own, int k) {
-        int row = transposed ? k : own, col = transposed ? own : k;
-        return float(*reinterpret_cast<const __nv_bfloat16 *>(operand + col / 64 * 8192 + row * 128 +
-                                                              (col / 8 ^ row) % 8 * 16 + col % 8 * 2));
-    };
-    int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, col = threadIdx.x % 4 * 2;
-    for (int i = 0; i < 64; i++)
-        for (int k = 0; k < 64; k++)
-            sums[i] +=
-                element(a, A_TRANSPOSED, row + i / 2 % 2 * 8, k) * element(b, B_TRANSPOSED, col + i % 2 + i / 4 * 8, k);
 }

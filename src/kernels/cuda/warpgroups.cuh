@@ -1,0 +1,148 @@
+// Hopper's products of four warps together, in bfloat16. They run in the background until they are waited for.
+//
+// An operand in shared memory is in panels of 64 rows of 128 bytes, aligned to 1024, whose piece p of row r is at
+// p ^ r % 8. A row is along k, or across it if the operand is transposed. Sums are laid out as a WarpProduct's.
+#pragma once
+
+#include "kernels/cuda/ptx.cuh"
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool HAS_WARPGROUPS = true;
+#define WARPGROUP_ASM asm volatile
+#else
+constexpr bool HAS_WARPGROUPS = false;
+#define WARPGROUP_ASM(...) __trap() // the planner asks for these only where there is such code
+#pragma nv_diag_suppress declared_but_not_referenced
+#endif
+
+#define FOUR(s, i) "+f"(s[i]), "+f"(s[i + 1]), "+f"(s[i + 2]), "+f"(s[i + 3])
+#define SIXTEEN(s, i) FOUR(s, i), FOUR(s, i + 4), FOUR(s, i + 8), FOUR(s, i + 12)
+#define THIRTY_TWO(s, i) SIXTEEN(s, i), SIXTEEN(s, i + 16)
+#define WORDS(f) "+r"(f.word[0]), "+r"(f.word[1]), "+r"(f.word[2]), "+r"(f.word[3])
+#define FIRST_32                                             \
+    "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
+    "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define NEXT_32                                                        \
+    "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
+    "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define PRODUCT(width) "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32.bf16.bf16 "
+
+// In units of 16 bytes: the address of step k, the way to the next panel and to the next eight rows; then the swizzle.
+template <bool TRANSPOSED> DEVICE uint64_t describe_panels(const char *panels, int k) {
+    uint32_t low = (shared_address(panels) + k * (TRANSPOSED ? 128 : 2)) / 16 % (1 << 14) | 8192 / 16 << 16;
+    return low | uint64_t(1024 / 16 | 1 << 30) << 32;
+}
+
+// Between a thread's writes to shared memory and the barrier after which warpgroups read them.
+DEVICE void show_to_warpgroups() { WARPGROUP_ASM("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void commit_products() { WARPGROUP_ASM("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Adds a 64 by 128 product over 64 values of k.
+template <bool A_TRANSPOSED, bool B_TRANSPOSED>
+DEVICE void start_warpgroup_product(float *sums, const char *a, const char *b) {
+    WARPGROUP_ASM("wgmma.fence.sync.aligned;" : THIRTY_TWO(sums, 0), THIRTY_TWO(sums, 32)::"memory");
+    UNROLLED_FOR (int k = 0; k < 64; k += 16)
+        WARPGROUP_ASM(PRODUCT(128) "{" FIRST_32 "," NEXT_32 "}, %64, %65, 1, 1, 1, %66, %67;"
+                      : THIRTY_TWO(sums, 0), THIRTY_TWO(sums, 32)
+                      : "l"(describe_panels<A_TRANSPOSED>(a, k)), "l"(describe_panels<B_TRANSPOSED>(b, k)),
+                        "n"(int(A_TRANSPOSED)), "n"(int(B_TRANSPOSED)));
+    commit_products();
+}
+
+// A 64 by 64 product of up to four fragments with one panel.
+template <bool B_TRANSPOSED, bool ADDS>
+DEVICE void start_square_product(float *sums, Fragment *a, const char *b, int steps = 4) {
+    if (!ADDS)
+        UNROLLED_FOR (int i = 0; i < 32; i++) asm volatile("" : "=f"(sums[i]));
+    WARPGROUP_ASM("wgmma.fence.sync.aligned;"
+                  : THIRTY_TWO(sums, 0), WORDS(a[0]), WORDS(a[1]), WORDS(a[2]), WORDS(a[3])::"memory");
+#define STEP(k, adds)                                                                           \
+    WARPGROUP_ASM(PRODUCT(64) "{" FIRST_32 "}, {%32,%33,%34,%35}, %36, %37, 1, 1, %38;"         \
+                  : THIRTY_TWO(sums, 0)                                                         \
+                  : "r"(a[k].word[0]), "r"(a[k].word[1]), "r"(a[k].word[2]), "r"(a[k].word[3]), \
+                    "l"(describe_panels<B_TRANSPOSED>(b, 16 * k)), "n"(int(adds)), "n"(int(B_TRANSPOSED)))
+    STEP(0, ADDS);
+    UNROLLED_FOR (int k = 1; k < steps; k++) STEP(k, true);
+#undef STEP
+    commit_products();
+}
+
+// LATER products, started after this one, may go on.
+template <int LATER> DEVICE void finish_square_product(float *sums, Fragment *a) {
+    WARPGROUP_ASM("wgmma.wait_group.sync.aligned %48;"
+                  : THIRTY_TWO(sums, 0), WORDS(a[0]), WORDS(a[1]), WORDS(a[2]), WORDS(a[3])
+                  : "n"(LATER)
+                  : "memory");
+}
+
+// The same for the panel's first eight rows.
+DEVICE void start_short_product(float *sums, Fragment *a, const char *b) {
+    WARPGROUP_ASM("wgmma.fence.sync.aligned;"
+                  : FOUR(sums, 0), WORDS(a[0]), WORDS(a[1]), WORDS(a[2]), WORDS(a[3])::"memory");
+    UNROLLED_FOR (int k = 0; k < 4; k++)
+        WARPGROUP_ASM(PRODUCT(8) "{%0,%1,%2,%3}, {%4,%5,%6,%7}, %8, 1, 1, 1, 0;"
+                      : FOUR(sums, 0)
+                      : "r"(a[k].word[0]), "r"(a[k].word[1]), "r"(a[k].word[2]), "r"(a[k].word[3]),
+                        "l"(describe_panels<false>(b, 16 * k)));
+    commit_products();
+}
+
+DEVICE void finish_short_product(float *sums, Fragment *a) {
+    WARPGROUP_ASM("wgmma.wait_group.sync.aligned 0;"
+                  : FOUR(sums, 0), WORDS(a[0]), WORDS(a[1]), WORDS(a[2]), WORDS(a[3])::"memory");
+}
+
+// The next two go between this and commit_products. They add a^T * b, of one panel each.
+DEVICE void begin_gradients() { WARPGROUP_ASM("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+DEVICE void add_square_gradient(float *sums, const char *a, const char *b) {
+    UNROLLED_FOR (int k = 0; k < 64; k += 16)
+        WARPGROUP_ASM(PRODUCT(64) "{" FIRST_32 "}, %32, %33, 1, 1, 1, 1, 1;"
+                      : THIRTY_TWO(sums, 0)
+                      : "l"(describe_panels<true>(a, k)), "l"(describe_panels<true>(b, k)));
+}
+
+// For b's first eight columns, or rows if it is not transposed.
+template <bool B_TRANSPOSED> DEVICE void add_short_gradient(float *sums, const char *a, const char *b) {
+    UNROLLED_FOR (int k = 0; k < 64; k += 16)
+        WARPGROUP_ASM(PRODUCT(8) "{%0,%1,%2,%3}, %4, %5, 1, 1, 1, 1, %6;"
+                      : FOUR(sums, 0)
+                      : "l"(describe_panels<true>(a, k)), "l"(describe_panels<B_TRANSPOSED>(b, k)),
+                        "n"(int(B_TRANSPOSED)));
+}
+
+// Waits for all products, after which the sums may be read.
+template <int COUNT> DEVICE void finish_sums(float *sums) {
+    WARPGROUP_ASM("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    UNROLLED_FOR (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+// The reverse of load_matrices.
+DEVICE void store_matrices(char *row, const Fragment &f) {
+    WARPGROUP_ASM("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(row)),
+                  "r"(f.word[0]), "r"(f.word[1]), "r"(f.word[2]), "r"(f.word[3])
+                  : "memory");
+}
+
+// ReLU and its slope on a pair of bfloat16, in one instruction each. NaN passes, as in the formulas.
+DEVICE uint32_t pack_with_relu(float first, float second) {
+    uint32_t pair = 0;
+    WARPGROUP_ASM("cvt.rn.relu.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+    return pair;
+}
+
+DEVICE uint32_t relu_passes(uint32_t results) {
+    uint32_t mask = 0;
+    WARPGROUP_ASM("set.gtu.u32.bf16x2 %0, %1, %2;" : "=r"(mask) : "r"(results), "r"(0));
+    return mask;
+}
+
+#undef WARPGROUP_ASM
+#undef FOUR
+#undef SIXTEEN
+#undef THIRTY_TWO
+#undef WORDS
+#undef FIRST_32
+#undef NEXT_32
+#undef PRODUCT

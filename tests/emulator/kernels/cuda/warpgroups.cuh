@@ -1,0 +1,75 @@
+// Stands in for src/kernels/cuda/warpgroups.cuh. A product is done as soon as it is started.
+#pragma once
+
+#include "kernels/cuda/ptx.cuh"
+
+constexpr bool HAS_WARPGROUPS = true;
+
+inline void show_to_warpgroups() {}
+inline void begin_gradients() {}
+inline void commit_products() {}
+inline void finish_short_product(float *, Fragment *) {}
+template <int LATER> void finish_square_product(float *, Fragment *) {}
+template <int COUNT> void finish_sums(float *) {}
+
+inline float half_of(uint32_t pair, int second) { return __uint_as_float(pair >> 16 * second << 16); }
+
+inline auto in_panels(const char *panels, bool transposed) {
+    return [=](int own, int k) {
+        int row = transposed ? k : own, col = transposed ? own : k;
+        return half_of(*reinterpret_cast<const uint16_t *>(panels + col / 64 * 8192 + row * 128 +
+                                                           (col / 8 ^ row) % 8 * 16 + col % 8 * 2),
+                       0);
+    };
+}
+
+template <class A, class B> void add_products(float *sums, int count, A a, B b) {
+    int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, col = threadIdx.x % 4 * 2;
+    for (int i = 0; i < count; i++)
+        for (int k = 0; k < 64; k++) sums[i] += a(row + i / 2 % 2 * 8, k) * b(col + i % 2 + i / 4 * 8, k);
+}
+
+template <bool A_TRANSPOSED, bool B_TRANSPOSED>
+void start_warpgroup_product(float *sums, const char *a, const char *b) {
+    add_products(sums, 64, in_panels(a, A_TRANSPOSED), in_panels(b, B_TRANSPOSED));
+}
+
+template <bool B_TRANSPOSED, bool ADDS>
+void start_square_product(float *sums, Fragment *a, const char *b, int steps = 4, int count = 32) {
+    uint32_t quad[4][4][4] = {}; // fragment, lane, word
+    for (int k = 0; k < steps; k++) {
+        const lane_words *lanes = emulate_exchange(&a[k], sizeof *a);
+        for (int lane = 0; lane < 4; lane++) memcpy(quad[k][lane], lanes[(threadIdx.x & 28) + lane], sizeof *a);
+    }
+    if (!ADDS) std::fill_n(sums, 32, 0.0f);
+    add_products(
+        sums, count,
+        [&](int row, int k) { return half_of(quad[k / 16][k / 2 % 4][row / 8 % 2 + k / 8 % 2 * 2], k % 2); },
+        in_panels(b, B_TRANSPOSED));
+}
+
+inline void start_short_product(float *sums, Fragment *a, const char *b) {
+    start_square_product<false, true>(sums, a, b, 4, 4);
+}
+
+inline void add_square_gradient(float *sums, const char *a, const char *b) {
+    add_products(sums, 32, in_panels(a, true), in_panels(b, true));
+}
+
+template <bool B_TRANSPOSED> void add_short_gradient(float *sums, const char *a, const char *b) {
+    add_products(sums, 4, in_panels(a, true), in_panels(b, B_TRANSPOSED));
+}
+
+inline void store_matrices(char *row, const Fragment &f) {
+    const lane_words *lanes = emulate_exchange(&f, sizeof f);
+    for (int i = 0; i < 4; i++)
+        reinterpret_cast<uint32_t *>(row)[i] = lanes[threadIdx.x % 8 * 4 + i][threadIdx.x % 32 / 8];
+}
+
+inline uint32_t pack_with_relu(float first, float second) {
+    return same_bits<uint32_t>(__floats2bfloat162_rn(first < 0 ? 0 : first, second < 0 ? 0 : second));
+}
+
+inline uint32_t relu_passes(uint32_t results) {
+    return (half_of(results, 0) <= 0 ? 0 : 0xffff) | (half_of(results, 1) <= 0 ? 0 : 0xffff0000);
+}
