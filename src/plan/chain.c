@@ -44,7 +44,8 @@ static void use_slot(layout *c, value_id x, int op_index, int input) {
 }
 
 static void find_slots(layout *c, const program *p, int first_op, int op_count, int stream_stages) {
-    int buffers = 0, moves = 0, products = 0;
+    int buffers = 0, moves = 0;
+    int64_t stages = 0;
     c->stream_stages = stream_stages;
     c->program = p;
     c->first_op = first_op;
@@ -56,7 +57,9 @@ static void find_slots(layout *c, const program *p, int first_op, int op_count, 
         const op *o = &p->ops.items[index];
         c->has_product |= o->kind == OP_PRODUCT;
         buffers += o->kind == OP_LOAD || o->kind == OP_STORE;
-        products += o->kind == OP_PRODUCT;
+        if (o->kind == OP_PRODUCT)
+            stages += divide_up(value_of(p, o->out[0])->cols, STREAM_COLS) *
+                      divide_up(value_row_bytes(value_of(p, o->in[0])), STREAM_INNER_BYTES);
         for (int i = 0; i < ROW_OP_INPUTS + ROW_OP_OUTPUTS; i++) {
             bool is_input = i < ROW_OP_INPUTS;
             if (op_reaches_across(o, i))
@@ -65,7 +68,7 @@ static void find_slots(layout *c, const program *p, int first_op, int op_count, 
                 use_slot(c, is_input ? o->in[i] : o->out[i - ROW_OP_INPUTS], index, is_input ? i : -1);
         }
     }
-    c->has_room &= !stream_stages || (products && products <= MAX_STREAMED_WEIGHTS);
+    c->has_room &= !stream_stages || stages <= MAX_STREAM_STAGES;
     for (int i = 0; i < c->count; i++) moves += c->slots[i].fetched || c->last_use[i] == INT32_MAX;
     c->has_room &= moves <= MAX_CHAIN_MOVES && buffers <= MAX_CHAIN_BUFFERS;
 }

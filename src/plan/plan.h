@@ -62,7 +62,7 @@ enum {
     STREAM_COLS = 128,
     STREAM_INNER_BYTES = 256,
     STREAM_STAGE_BYTES = STREAM_COLS * (STREAM_INNER_BYTES + 16),
-    MAX_STREAMED_WEIGHTS = 12
+    MAX_STREAM_STAGES = 56
 };
 /* The rows that go through a chain together on a CPU. */
 enum { CPU_TILE_ROWS = 32 };

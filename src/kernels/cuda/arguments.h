@@ -105,6 +105,14 @@ typedef struct {
     int32_t cols, inner, transposed;
 } streamed_weights;
 
+/* Part of a weight matrix, on its way through a chain. */
+typedef struct {
+    const char *data;
+    int32_t row_bytes;
+    uint16_t bytes;      /* that exist in a row; the rest, like further rows, become zeros */
+    uint8_t rows, shift; /* a full row has 2^shift pieces of 16 bytes */
+} stream_stage;
+
 typedef struct {
     run_args run;
     sample_order order;
@@ -117,7 +125,9 @@ typedef struct {
     chain_step steps[MAX_CHAIN_OPS];
     move moves[MAX_CHAIN_MOVES];
     int32_t stream_stages, stream_offset, streamed_count, streams_early;
-    streamed_weights streamed[MAX_STREAMED_WEIGHTS];
+    streamed_weights streamed[12];
+    int32_t stage_count;
+    stream_stage stages[MAX_STREAM_STAGES];
 } chain_args;
 
 typedef struct {

@@ -45,6 +45,7 @@ typedef struct {
 /* Fills in all but args.run. */
 void describe_call(const call_source *from, kernel_call *call);
 void describe_chain(const call_source *from, kernel_call *call);
+void describe_stream(const call_source *from, chain_args *args);
 
 void describe_narrow_mlp(const call_source *from, kernel_call *call);
 /* False if the chain is no norm_pass. */

@@ -101,11 +101,11 @@ template <class T, class Tile> DEVICE void step_among_products(const Tile &tile,
     rare_step<T>(tile, step);
 }
 
-template <class T, class Tile>
-DEVICE void step_among_streams(const Tile &tile, const chain_step &step, WeightStream<T> &stream) {
-    if (step.kind == OP_PRODUCT) return streamed_product_step(tile, step, stream);
-    if (step.kind == OP_ROW_NORM) return row_norm_step<T>(tile, step);
-    if (step.kind == OP_ROW_NORM_SLOPE) return row_norm_slope_step<T>(tile, step);
+template <class T, class Tile> DEVICE void step_among_streams(const Tile &tile, const chain_step &step) {
+    if (step.kind == OP_PRODUCT) return streamed_product_step<T>(tile, step);
+    if (step.kind == OP_ROW_NORM && is_usual_norm<T>(tile, step, 1)) return row_norm_step<T, true>(tile, step);
+    if (step.kind == OP_ROW_NORM_SLOPE && is_usual_norm<T>(tile, step, 3 | 1 << SLOPE_ADDEND))
+        return row_norm_slope_step<T, true>(tile, step);
     if (step.kind == OP_HEAD_DOTS) return head_dots_step<T>(tile, step);
     rare_step<T>(tile, step);
 }
@@ -115,8 +115,7 @@ DEVICE void touch_arguments(const chain_args &args) {
     const auto *words = reinterpret_cast<const uint32_t *>(&args);
     int first = offsetof(chain_args, steps) / 4, count = args.step_count * sizeof(chain_step) / 4;
     for (int word = warp_index() * 16; word < count + 16; word += blockDim.x / 2) keep(words[first + word]);
-    if (warp_index() < args.streamed_count)
-        keep(args.streamed[warp_index()].weights.stride + args.streamed[warp_index()].transposed);
+    if (warp_index() * 4 < args.stage_count) keep(args.stages[warp_index() * 4].row_bytes);
     for (int phase = FETCH; phase <= SPILL; phase++) {
         const move &m = args.moves[min(args.first_moves[phase][warp_index()], MAX_CHAIN_MOVES - 1)];
         keep(uint32_t(uintptr_t(m.memory)) + m.warps);
@@ -135,9 +134,9 @@ __global__ void __launch_bounds__(PRODUCTS ? MAX_CHAIN_THREADS + 128 : BLOCK_THR
     int first_row = blockIdx.x * args.tile_rows;
     ChainTile<T, ON_CHIP> tile{args, samples, clock, first_row, min(args.tile_rows, args.rows - first_row)};
     run_clock now = clock_of(args.run);
-    WeightStream<T> stream{args, tile.shared};
+
     if (ON_CHIP) fetch(tile, FETCH_EARLY);
-    if (STREAMS && args.streams_early) stream.start();
+    if (STREAMS && args.streams_early) WeightStream::at(tile, 0).start();
     if (threadIdx.x == 0) clock = now;
     if (tile.own_row() < tile.rows && args.rows_per_sample)
         samples[tile.own_row()] = sample_of_row(args.order, now, first_row + tile.own_row(), args.rows_per_sample);
@@ -154,10 +153,10 @@ __global__ void __launch_bounds__(PRODUCTS ? MAX_CHAIN_THREADS + 128 : BLOCK_THR
                 else
                     return args.steps[index];
             }();
-            if (!step.skips_barrier) __syncthreads();
+            if (!step.skips_barrier && !(STREAMS && step.kind == OP_PRODUCT)) __syncthreads();
             stamp(args.run, 3 + index);
             if constexpr (STREAMS)
-                step_among_streams<T>(tile, step, stream);
+                step_among_streams<T>(tile, step);
             else if constexpr (PRODUCTS)
                 step_among_products<T>(tile, step);
             else
@@ -166,7 +165,7 @@ __global__ void __launch_bounds__(PRODUCTS ? MAX_CHAIN_THREADS + 128 : BLOCK_THR
         if (has_waited) break;
         wait_for_previous(args.run);
         if (ON_CHIP) fetch(tile, FETCH);
-        if (STREAMS && !args.streams_early) stream.start();
+        if (STREAMS && !args.streams_early) WeightStream::at(tile, 0).start();
         commit_copies();
         wait_for_copies<0>();
     }

@@ -82,34 +82,23 @@ template <class T> struct TileLane {
     }
 };
 
-// One tile of a product's result, from its bias to its function.
-template <class T, step_form FORM, class Tile> struct ProductTile {
+template <class T, step_form FORM, class Tile> DEVICE void product_step(const Tile &tile, const chain_step &step) {
     using E = Real<T>;
-    static constexpr bool ANY = FORM == PRODUCT_ANY;
-
-    const Tile &tile;
-    const chain_step &step;
-    TileLane<T> lane;
-    WarpProduct<T> product;
-    Reals<T, 8> other = {};
-
-    DEVICE void begin() {
+    constexpr bool ANY = FORM == PRODUCT_ANY;
+#pragma unroll 1
+    for (int index = tile.warp; index < step.groups; index += MAX_CHAIN_THREADS / 32) {
+        TileLane<T> lane{(index & ((1 << step.shift) - 1)) * 16, (index >> step.shift) * 16};
+        WarpProduct<T> product;
+        Reals<T, 8> other = {}, &sums = product.sums[0][0];
+        TileValue<T> a = tile.in(step, 0), b = tile.in(step, 1), out = tile.out(step, 0);
         if (FORM != PRODUCT_RELU_SLOPE && tile.has_in(step, 2))
-            product.sums[0][0] = lane.template gather<E>({tile.slot_address(step.operands[2]), 0});
+            sums = lane.template gather<E>({tile.slot_address(step.operands[2]), 0});
         if (FORM == PRODUCT_RELU_SLOPE) other = lane.template gather<T>(tile.in(step, 3));
         if (ANY && tile.has_in(step, 3)) other = lane.gather_any(tile.in(step, 3));
-    }
-
-    DEVICE void add(const TileValue<T> &a, const TileValue<T> &b, int b_col, int inner) {
         if (ANY ? step.transposed : FORM != PRODUCT_RELU_SLOPE)
-            multiply<T, false>(product, a, b, lane.row, b_col, inner);
+            multiply<T, false>(product, a, b, lane.row, lane.col, step.in_cols);
         else
-            multiply<T, true>(product, a, b, lane.row, b_col, inner);
-    }
-
-    DEVICE void finish() const {
-        const Reals<T, 8> &sums = product.sums[0][0];
-        TileValue<T> out = tile.out(step, 0);
+            multiply<T, true>(product, a, b, lane.row, lane.col, step.in_cols);
         if (ANY && tile.has_out(step, 1)) lane.scatter_any(tile.out(step, 1), sums, step.out_cols);
         if (ANY)
             lane.scatter_any(out, apply(step.variant, sums, other, step.scalar), step.out_cols);
@@ -117,18 +106,7 @@ template <class T, step_form FORM, class Tile> struct ProductTile {
             lane.template scatter<E>(out, sums, step.out_cols);
         else
             lane.template scatter<T>(
-                out, apply_each<(FORM == PRODUCT_RELU ? FN_RELU : FN_RELU_SLOPE)>(sums, other, E(0), E(0)),
+                out, apply_each < FORM == PRODUCT_RELU ? FN_RELU : FN_RELU_SLOPE > (sums, other, E(0), E(0)),
                 step.out_cols);
-    }
-};
-
-template <class T, step_form FORM, class Tile> DEVICE void product_step(const Tile &tile, const chain_step &step) {
-#pragma unroll 1
-    for (int index = tile.warp; index < step.groups; index += MAX_CHAIN_THREADS / 32) {
-        ProductTile<T, FORM, Tile> own{
-            tile, step, {(index & ((1 << step.shift) - 1)) * 16, (index >> step.shift) * 16}};
-        own.begin();
-        own.add(tile.in(step, 0), tile.in(step, 1), own.lane.col, step.in_cols);
-        own.finish();
     }
 }

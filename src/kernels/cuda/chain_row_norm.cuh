@@ -19,46 +19,72 @@ template <class Visit> DEVICE void for_own_groups(const chain_step &step, Visit 
         visit(group * 8);
 }
 
-template <class T, class Tile>
-DEVICE Reals<T, 8> read_or(const Tile &tile, const chain_step &step, int input, int row, int col, Real<T> otherwise) {
-    if (tile.has_in(step, input)) return tile.in(step, input).template read<8>(row, col);
+template <class E> DEVICE void sum_both_across_lanes(E &a, E &b, int shift) {
+    for_lane_distances(shift, [&](int apart) {
+        a += __shfl_xor_sync(~0u, a, apart);
+        b += __shfl_xor_sync(~0u, b, apart);
+    });
+}
+
+// One row of an operand. In a USUAL step the activations are narrow, the rows are whole groups, and there is a weight.
+template <class T, bool USUAL> struct NormRow {
+    char *at;
+    bool is_narrow;
+
+    DEVICE NormRow(const TileValue<T> &value, int row)
+        : at(value.at + row * value.row_bytes), is_narrow(USUAL || value.is_narrow) {}
+    DEVICE Reals<T, 8> read(int col) const { return read_row<T, 8>(at, is_narrow, col); }
+
+    DEVICE void write(int col, int cols, Reals<T, 8> values) const {
+        if (!USUAL && col + 8 > cols) clear_from(values, cols - col);
+        write_row<T, 8>(at, is_narrow, col, values);
+    }
+};
+
+template <class T> DEVICE Reals<T, 8> parameter_or(bool exists, const char *parameter, int col, Real<T> otherwise) {
+    if (exists) return read_row<T, 8>(parameter, false, col);
     Reals<T, 8> values;
     UNROLLED_FOR (int i = 0; i < 8; i++) values[i] = otherwise;
     return values;
 }
 
-template <class T> DEVICE void write_group(const TileValue<T> &to, int row, int col, int cols, Reals<T, 8> values) {
-    if (col + 8 > cols) clear_from(values, cols - col);
-    to.template write<8>(row, col, values);
+template <class T, class Tile> DEVICE bool is_usual_norm(const Tile &tile, const chain_step &step, int activations) {
+    return step.in_cols % 16 == 0 && tile.has_in(step, 2) &&
+           (sizeof(T) > 2 || !(step.present & ~step.narrow & (activations | 1 << ROW_OP_INPUTS)));
 }
 
-template <class T, class Tile> DEVICE void row_norm_step(const Tile &tile, const chain_step &step) {
+template <class T, bool USUAL = false, class Tile> DEVICE void row_norm_step(const Tile &tile, const chain_step &step) {
     using E = Real<T>;
-    TileValue<T> in = tile.in(step, 0);
+    const char *weights = tile.in(step, 2).at, *biases = tile.in(step, 3).at;
+    bool has_weight = USUAL || tile.has_in(step, 2), has_bias = tile.has_in(step, 3);
+    int cols = step.in_cols;
     for_shared_rows(tile, step, [&](int row, bool exists) {
-        E pivot = step.variant ? in.template read<1>(row, 0)[0] : 0, sum = 0, squares = 0, mean, inverse;
+        NormRow<T, USUAL> in(tile.in(step, 0), row), out(tile.out(step, 0), row);
+        E pivot = step.variant ? read_row<T, 1>(in.at, in.is_narrow, 0)[0] : 0, sum = 0, squares = 0, mean, inverse;
         for_own_groups(step, [&](int col) {
-            Reals<T, 8> x = in.template read<8>(row, col);
+            Reals<T, 8> x = in.read(col);
             UNROLLED_FOR (int i = 0; i < 8; i++) x[i] -= pivot;
-            if (col + 8 > step.in_cols) clear_from(x, step.in_cols - col);
+            if (!USUAL && col + 8 > cols) clear_from(x, cols - col);
             UNROLLED_FOR (int i = 0; i < 8; i++) sum += x[i], squares += x[i] * x[i];
         });
-        row_statistics(step.variant, E(step.in_cols), pivot, sum_across_lanes(sum, step.shift),
-                       sum_across_lanes(squares, step.shift), scalar_of<E>(step.scalar, 0), &mean, &inverse);
+        sum_both_across_lanes(sum, squares, step.shift);
+        row_statistics(step.variant, E(cols), pivot, sum, squares, scalar_of<E>(step.scalar, 0), &mean, &inverse);
         if (!exists) return;
         for_own_groups(step, [&](int col) {
-            Reals<T, 8> x = in.template read<8>(row, col), weight = read_or<T>(tile, step, 2, row, col, 1),
-                        bias = read_or<T>(tile, step, 3, row, col, 0);
+            Reals<T, 8> x = in.read(col), weight = parameter_or<T>(has_weight, weights, col, 1),
+                        bias = parameter_or<T>(has_bias, biases, col, 0);
             UNROLLED_FOR (int i = 0; i < 8; i++) x[i] = standardized(x[i], mean, inverse) * weight[i] + bias[i];
-            write_group(tile.out(step, 0), row, col, step.in_cols, x);
-            if (!col) tile.out(step, 1).template write<2>(row, 0, {{mean, inverse}});
+            out.write(col, cols, x);
         });
+        if (TileValue<T> to = tile.out(step, 1); !(threadIdx.x & ((1 << step.shift) - 1)))
+            store(to.at + row * to.row_bytes, Reals<T, 2>{{mean, inverse}});
     });
 }
 
 // The block's part of the parameters' gradients. The last threads take two columns each.
-template <class T, class Tile> DEVICE void sum_norm_gradients(const Tile &tile, const chain_step &step) {
+template <class T, bool USUAL, class Tile> DEVICE void sum_norm_gradients(const Tile &tile, const chain_step &step) {
     TileValue<T> gradients = tile.in(step, 0), xs = tile.in(step, 1), statistics = tile.in(step, 3);
+    if (USUAL) gradients.is_narrow = xs.is_narrow = true;
 #pragma unroll 1
     for (int col = tile.own_row() * 2; col < step.in_cols; col += blockDim.x * 2) {
         Reals<T, 2> sums[2] = {};
@@ -79,15 +105,21 @@ template <class T, class Tile> DEVICE void sum_norm_gradients(const Tile &tile, 
     }
 }
 
-template <class T, class Tile> DEVICE void row_norm_slope_step(const Tile &tile, const chain_step &step) {
+template <class T, bool USUAL = false, class Tile>
+DEVICE void row_norm_slope_step(const Tile &tile, const chain_step &step) {
     using E = Real<T>;
+    const char *weights = tile.in(step, 2).at;
+    bool has_weight = USUAL || tile.has_in(step, 2), has_addend = tile.has_in(step, SLOPE_ADDEND);
+    int cols = step.in_cols;
     for_shared_rows(tile, step, [&](int row, bool exists) {
-        Reals<T, 2> statistics = tile.in(step, 3).template read<2>(row, 0);
+        NormRow<T, USUAL> gradients(tile.in(step, 0), row), xs(tile.in(step, 1), row),
+            addends(tile.in(step, SLOPE_ADDEND), row), out(tile.out(step, 0), row);
+        Reals<T, 2> statistics = load<E, 2>(NormRow<T, false>(tile.in(step, 3), row).at);
         Reals<T, 8> weighted, standard;
         auto read_group = [&](int col) {
-            Reals<T, 8> weight = read_or<T>(tile, step, 2, row, col, 1);
-            weighted = tile.in(step, 0).template read<8>(row, col);
-            standard = tile.in(step, 1).template read<8>(row, col);
+            Reals<T, 8> weight = parameter_or<T>(has_weight, weights, col, 1);
+            weighted = gradients.read(col);
+            standard = xs.read(col);
             UNROLLED_FOR (int i = 0; i < 8; i++) {
                 weighted[i] *= weight[i];
                 standard[i] = standardized(standard[i], statistics[0], statistics[1]);
@@ -96,20 +128,20 @@ template <class T, class Tile> DEVICE void row_norm_slope_step(const Tile &tile,
         E plain = 0, products = 0;
         for_own_groups(step, [&](int col) {
             read_group(col);
-            if (col + 8 > step.in_cols)
-                clear_from(weighted, step.in_cols - col), clear_from(standard, step.in_cols - col);
+            if (!USUAL && col + 8 > cols) clear_from(weighted, cols - col), clear_from(standard, cols - col);
             UNROLLED_FOR (int i = 0; i < 8; i++) plain += weighted[i], products += weighted[i] * standard[i];
         });
-        plain = sum_across_lanes(plain, step.shift) * (step.variant / E(step.in_cols));
-        products = sum_across_lanes(products, step.shift) / E(step.in_cols);
+        sum_both_across_lanes(plain, products, step.shift);
+        plain *= step.variant / E(cols);
+        products /= E(cols);
         if (!exists) return;
         for_own_groups(step, [&](int col) {
             if (step.groups > 1 << step.shift) read_group(col);
-            Reals<T, 8> result = read_or<T>(tile, step, SLOPE_ADDEND, row, col, 0);
+            Reals<T, 8> result = has_addend ? addends.read(col) : Reals<T, 8>{};
             UNROLLED_FOR (int i = 0; i < 8; i++)
                 result[i] += row_norm_slope(weighted[i], standard[i], statistics[1], plain, products);
-            write_group(tile.out(step, 0), row, col, step.in_cols, result);
+            out.write(col, cols, result);
         });
     });
-    if (tile.has_out(step, 1) || tile.has_out(step, 2)) sum_norm_gradients<T>(tile, step);
+    if (tile.has_out(step, 1) || tile.has_out(step, 2)) sum_norm_gradients<T, USUAL>(tile, step);
 }
