@@ -5,7 +5,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 /* The signature may follow a user block, whose size is a power of two from 512. */
 bool is_hdf5(bytes contents) {
@@ -68,7 +67,7 @@ static wick_status choose_type(hid_t stored, hid_t *native, wick_type *type) {
 /* A small file can claim any size for a compressed array. */
 static wick_status read_elements(hid_t dataset, hid_t native, wick_buffer *array) {
     int64_t count = shape_size(&array->shape), element = (int64_t)wick_type_size(array->type);
-    if (count > sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 2 / element)
+    if (count > (int64_t)memory_limit() / element)
         return FAIL(WICK_OUT_OF_MEMORY, "its shape, %s, is larger than half of this machine's memory",
                     SHAPE_TEXT(array->shape));
     void *elements = calloc((size_t)count, (size_t)element);

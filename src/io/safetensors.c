@@ -8,7 +8,7 @@
 #include <string.h>
 
 enum { LENGTH_BYTES = 8 };
-static const char metadata_key[] = "__metadata__";
+static const char metadata_key[] = "__metadata__", vocabulary_key[] = "wick_vocabulary";
 /* In the order of wick_type. */
 static const char *const type_codes[] = {"F32", "F64", "F16", "BF16", "U8",  "I8",
                                          "U16", "I16", "U32", "I32",  "U64", "I64"};
@@ -88,6 +88,10 @@ wick_status safetensors_parse(bytes contents, tensor_list *tensors, json_t **hea
     return check_places(tensors, body);
 }
 
+const char *safetensors_vocabulary(const json_t *header) {
+    return json_string_value(json_object_get(json_object_get(header, metadata_key), vocabulary_key));
+}
+
 static wick_status describe_tensor(json_t *header, const tensor *t, size_t start) {
     if (json_object_get(header, t->name)) return REFUSE("the file would have '%.300s' twice", t->name);
     json_t *entry = json_pack("{ss s[] s[II]}", "dtype", type_codes[t->type], "shape", "data_offsets",
@@ -98,8 +102,9 @@ static wick_status describe_tensor(json_t *header, const tensor *t, size_t start
     return whole ? WICK_OK : NO_MEMORY();
 }
 
-static wick_status print_header(const tensor_list *tensors, char **text) {
-    json_t *header = json_pack("{s{ss}}", metadata_key, "format", "pt");
+static wick_status print_header(const tensor_list *tensors, const char *vocabulary, char **text) {
+    json_t *header = vocabulary ? json_pack("{s{ss ss}}", metadata_key, "format", "pt", vocabulary_key, vocabulary)
+                                : json_pack("{s{ss}}", metadata_key, "format", "pt");
     wick_status status = header ? WICK_OK : NO_MEMORY();
     size_t start = 0;
     FOR_EACH (t, *tensors) {
@@ -111,10 +116,10 @@ static wick_status print_header(const tensor_list *tensors, char **text) {
     return status;
 }
 
-wick_status safetensors_write(const char *path, const tensor_list *tensors) {
+wick_status safetensors_write(const char *path, const tensor_list *tensors, const char *vocabulary) {
     enum { HEADER_PIECES = 3 };
     char *text, spaces[] = "       ";
-    TRY(print_header(tensors, &text));
+    TRY(print_header(tensors, vocabulary, &text));
     uint64_t length = (uint64_t)round_up((int64_t)strlen(text), LENGTH_BYTES);
     bytes *pieces = calloc(HEADER_PIECES + (size_t)tensors->count, sizeof *pieces);
     if (pieces) {

@@ -20,5 +20,7 @@ typedef LIST(tensor) tensor_list;
 bool is_safetensors(bytes contents);
 /* The tensors point into the contents and the header. The caller frees the list and the header, also on failure. */
 wick_status safetensors_parse(bytes contents, tensor_list *tensors, json_t **header);
-/* A tensor is aligned in the file if none before it has a narrower type. */
-wick_status safetensors_write(const char *path, const tensor_list *tensors);
+/* The characters that a language model's tokens stand for, which wick keeps in the metadata; or NULL. */
+const char *safetensors_vocabulary(const json_t *header);
+/* A tensor is aligned in the file if none before it has a narrower type. The vocabulary may be NULL. */
+wick_status safetensors_write(const char *path, const tensor_list *tensors, const char *vocabulary);

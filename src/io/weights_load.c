@@ -3,8 +3,10 @@
 #include "io/checkpoint.h"
 #include "io/safetensors.h"
 #include "io/weight_map.h"
+#include "layers/layers.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 typedef struct {
     tensor_list tensors;
@@ -123,13 +125,35 @@ static wick_status copy_all_or_none(wick_model *model, const weight_file *file, 
     return status;
 }
 
+/* An embedding's rows mean nothing without the characters that they were trained for. The caller frees *adopted. */
+static wick_status match_vocabulary(const weight_file *file, const weight_map *map, char **adopted) {
+    const wick_graph *graph = map->model->graph;
+    const char *theirs = file->checkpoint ? file->checkpoint->graph->vocabulary : safetensors_vocabulary(file->header);
+    for (const mapped_parameter *p = map->parameters; theirs && p->name; p++) {
+        const node *n = node_at(graph, p->layout.parameter->node);
+        if (!p->is_chosen || n->type != &embedding_layer || !node_context(node_at(graph, n->inputs[0]))) continue;
+        if (!graph->vocabulary) return (*adopted = strdup(theirs)) ? WICK_OK : NO_MEMORY();
+        if (strcmp(theirs, graph->vocabulary) != 0)
+            return REFUSE("'%s' was trained for another vocabulary than the model's; load it before the model is given "
+                          "a text, or leave it out",
+                          p->name);
+    }
+    return WICK_OK;
+}
+
 static wick_status load_contents(wick_model *model, bytes contents, const weight_map *map) {
     weight_file file = {0};
+    char *vocabulary = NULL;
     wick_status status = open_file(&file, contents, model);
     if (!status) status = weight_map_check_patterns(map, file.places);
     if (!status) status = check_names(&file, map);
     if (!status) status = check_tensors(&file, map);
+    if (!status) status = match_vocabulary(&file, map, &vocabulary);
     if (!status) status = copy_all_or_none(model, &file, map);
+    if (!status && vocabulary)
+        model->graph->vocabulary = vocabulary;
+    else
+        free(vocabulary);
     close_file(&file);
     return status;
 }

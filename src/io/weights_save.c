@@ -59,7 +59,7 @@ wick_status wick_save_safetensors_sized(wick_model *model, const char *path, con
     tensor_list tensors = {0};
     wick_status status = weight_map_open(&map, model, options, size, true);
     if (!status) status = list_tensors(&tensors, model, &map);
-    if (!status) status = safetensors_write(path, &tensors);
+    if (!status) status = safetensors_write(path, &tensors, model->graph->vocabulary);
     FOR_EACH (t, tensors) {
         free((void *)t->name);
         free(t->data.data);
