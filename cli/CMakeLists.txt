@@ -10,3 +10,9 @@ target_link_libraries(wick_cli PRIVATE wick_program)
 set_target_properties(wick_cli PROPERTIES OUTPUT_NAME wick RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
                                           INSTALL_RPATH $ORIGIN/../${CMAKE_INSTALL_LIBDIR})
 install(TARGETS wick_cli)
+install(FILES wick.1 DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
+
+# The bundled models are found from the program's own place, so that an installed tree can move.
+file(RELATIVE_PATH installed_models ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_DATADIR}/wick/models)
+set_source_files_properties(bundled.c PROPERTIES COMPILE_DEFINITIONS INSTALLED_MODELS="${installed_models}")
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/models ${PROJECT_BINARY_DIR}/wick-models SYMBOLIC)

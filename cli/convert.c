@@ -1,6 +1,7 @@
 #include "convert.h"
 
 #include "commands.h"
+#include "watchdog.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -22,6 +23,7 @@ static bool is_safetensors(const char *path) {
 
 static conversion parse_conversion(int argc, char **argv) {
     conversion c = {.options.device = "cpu"};
+    int64_t threads = 0;
     const option options[] = {{"model", .text = &c.model},
                               {"map", .text = &c.map},
                               {"only", .text = &c.only},
@@ -32,9 +34,11 @@ static conversion parse_conversion(int argc, char **argv) {
                               {"device", .text = &c.options.device},
                               {"precision", .precision = &c.options.precision},
                               {"seed", .number = &c.options.seed},
+                              {"threads", .count = &threads},
                               {"json", .flag = &c.json},
                               {0}};
     if (parse_options(argc, argv, options) != 2) quit(EXIT_USAGE, "expected: wick convert IN OUT; see --help");
+    c.options.threads = thread_count(threads);
     c.in = argv[0];
     c.out = argv[1];
     if (is_safetensors(c.in) && !c.model)
@@ -85,8 +89,10 @@ int command_convert(int argc, char **argv) {
     const wick_weights_options chosen = {split(c.only, only), split(c.except, except), map, type}, all = {.type = type};
 
     wick_model *model;
+    if (c.edited) watchdog_start(c.in);
     must(c.edited ? wick_load_edited(&model, c.in, &c.options)
-                  : wick_load(&model, c.model ? c.model : c.in, &c.options));
+                  : wick_load(&model, find_model(c.model ? c.model : c.in), &c.options));
+    if (c.edited) watchdog_stop();
     if (c.model) must(wick_load_weights(model, c.in, &chosen));
     if (is_safetensors(c.out))
         must(wick_save_safetensors(model, c.out, c.model ? &all : &chosen));

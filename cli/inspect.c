@@ -1,32 +1,75 @@
 /* wick inspect and wick gradcheck. */
 #include "commands.h"
+#include "escape.h"
+#include "watchdog.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
-static json_t *describe_layer(const invocation *given, const wick_item *layer) {
-    char shape[128] = "";
-    int length = 0;
-    json_t *dims = json_array();
+typedef struct {
+    char text[160];
+} shape_text;
+
+static shape_text shape_of(const wick_item *layer) {
+    shape_text shape = {""};
     for (int i = 0; i < layer->shape.rank; i++) {
-        length +=
-            snprintf(shape + length, sizeof shape - (size_t)length, "%s%" PRId64, i ? " x " : "", layer->shape.dims[i]);
-        json_array_append_new(dims, json_integer(layer->shape.dims[i]));
+        char *end = shape.text + strlen(shape.text), size[24] = "any";
+        if (layer->shape.dims[i] != WICK_VARIABLE) snprintf(size, sizeof size, "%" PRId64, layer->shape.dims[i]);
+        snprintf(end, (size_t)(shape.text + sizeof shape.text - end), "%s%s", i ? " x " : "", size);
     }
-    say(given, "%-24s %-16s %-20s %12" PRId64 "\n", layer->name, layer->type, shape, layer->weights);
+    return shape;
+}
+
+static wick_item layer_at(const wick_model *model, int index) {
+    wick_item layer;
+    must(wick_get_item(model, WICK_LAYER, index, &layer));
+    return layer;
+}
+
+static void print_dot(const wick_model *model) {
+    puts("digraph model {\n  node [shape=box, style=rounded, fontname=\"sans-serif\"];");
+    for (int i = 0; i < info_of(model).layers; i++) {
+        wick_item layer = layer_at(model, i);
+        printf("  n%d [label=\"", i);
+        write_dot_text(stdout, layer.name);
+        printf("\\n%s%s%s", layer.type, layer.shape.rank ? ": " : "", shape_of(&layer).text);
+        if (layer.weights) printf("\\n%" PRId64 " parameters", layer.weights);
+        printf("\"%s];\n", layer.from_count ? "" : ", shape=ellipse");
+        for (int j = 0; j < layer.from_count; j++) printf("  n%d -> n%d;\n", layer.from[j], i);
+    }
+    puts("}");
+}
+
+static void print_csv(const wick_model *model) {
+    puts("name,type,shape,parameters");
+    for (int i = 0; i < info_of(model).layers; i++) {
+        wick_item layer = layer_at(model, i);
+        write_csv_cell(stdout, layer.name);
+        printf(",%s,%s,%" PRId64 "\n", layer.type, shape_of(&layer).text, layer.weights);
+    }
+}
+
+static json_t *describe_layer(const invocation *given, const wick_item *layer, int width) {
+    json_t *dims = json_array();
+    for (int i = 0; i < layer->shape.rank; i++) json_array_append_new(dims, json_integer(layer->shape.dims[i]));
+    say(given, "%-*s %-16s %-20s %12" PRId64 "\n", width, layer->name, layer->type, shape_of(layer).text,
+        layer->weights);
     return json_pack("{ss ss so sI}", "name", layer->name, "type", layer->type, "shape", dims, "parameters",
                      (json_int_t)layer->weights);
 }
 
-void command_inspect(const invocation *given, wick_model *model) {
+static void print_table(const invocation *given, wick_model *model) {
     json_t *result = begin_result(model), *layers = json_array();
     int64_t total = 0;
-    say(given, "%-24s %-16s %-20s %12s\n", "name", "type", "shape", "parameters");
+    int width = 24;
+    for (int i = 0; i < info_of(model).layers; i++)
+        if ((int)strlen(layer_at(model, i).name) > width) width = (int)strlen(layer_at(model, i).name);
+    say(given, "%-*s %-16s %-20s %12s\n", width, "name", "type", "shape", "parameters");
     for (int i = 0; i < info_of(model).layers; i++) {
-        wick_item layer;
-        must(wick_get_item(model, WICK_LAYER, i, &layer));
-        json_array_append_new(layers, describe_layer(given, &layer));
+        wick_item layer = layer_at(model, i);
+        json_array_append_new(layers, describe_layer(given, &layer, width));
         total += layer.weights;
     }
     say(given, "%" PRId64 " parameters, trained for %" PRId64 " steps\n", total, info_of(model).steps);
@@ -39,6 +82,18 @@ void command_inspect(const invocation *given, wick_model *model) {
         json_object_set_new(result, "plan", json_string(plan));
     }
     end_result(given, result);
+}
+
+void command_inspect(const invocation *given, wick_model *model) {
+    if (given->dot + given->csv + (given->json || given->plan) > 1)
+        quit(EXIT_USAGE, "--dot and --csv go with neither each other, --json nor --plan");
+    if (given->dot)
+        print_dot(model);
+    else if (given->csv)
+        print_csv(model);
+    else
+        print_table(given, model);
+    if (fflush(stdout) || ferror(stdout)) quit(EXIT_FAILURE, "cannot write to standard output");
 }
 
 typedef struct {
@@ -59,7 +114,7 @@ static void report_tensor(const wick_gradcheck_result *r, void *user) {
 
 void command_gradcheck(const invocation *given, wick_model *model) {
     wick_data *data = NULL;
-    if (given->data) must(wick_data_load_for(&data, given->data, WICK_TRAIN_SPLIT, model));
+    if (given->data) must(load_watched(&data, given->data, WICK_TRAIN_SPLIT, model));
     check_report report = {given, json_array()};
     json_t *result = begin_result(model);
     wick_status status = wick_gradcheck(

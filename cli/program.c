@@ -1,5 +1,7 @@
 #include "program.h"
 
+#include "../src/core/spelling.h"
+
 #include <errno.h>
 #include <math.h>
 #include <stdarg.h>
@@ -69,6 +71,14 @@ static void set_option(const option *o, const char *text) {
     if (o->precision) *o->precision = parse_precision(text);
 }
 
+static _Noreturn void refuse_option(const char *word, const option *options) {
+    char name[MAX_SPELLED + 2];
+    snprintf(name, sizeof name, "%.*s", (int)strcspn(word, "="), word);
+    spelling typed = {name};
+    for (const option *o = options; o->name; o++) spelling_consider(&typed, "--", o->name);
+    quit(EXIT_USAGE, "there is no option --%s here%s", name, *typed.hint ? typed.hint : "; see --help");
+}
+
 int parse_options(int argc, char **argv, const option *options) {
     int kept = 0;
     for (int i = 0; i < argc; i++) {
@@ -80,7 +90,7 @@ int parse_options(int argc, char **argv, const option *options) {
         const option *o = options;
         while (o->name && (strlen(o->name) != (size_t)(end - name) || strncmp(o->name, name, strlen(o->name)) != 0))
             o++;
-        if (!o->name) quit(EXIT_USAGE, "there is no option --%.*s here; see --help", (int)(end - name), name);
+        if (!o->name) refuse_option(name, options);
         if (o->flag && *end) quit(EXIT_USAGE, "--%s takes no value", o->name);
         if (!o->flag && !*end && i + 1 == argc) quit(EXIT_USAGE, "--%s needs a value", o->name);
         if (o->flag)

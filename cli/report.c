@@ -1,5 +1,6 @@
 #include "commands.h"
 
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 
@@ -10,6 +11,11 @@ void say(const invocation *given, const char *format, ...) {
     vprintf(format, arguments);
     va_end(arguments);
     fflush(stdout);
+}
+
+void say_metrics(const invocation *given, const wick_metrics *metrics) {
+    say(given, "loss %.4g", metrics->loss);
+    if (!isnan(metrics->accuracy)) say(given, ", accuracy %.2f%%", 100 * metrics->accuracy);
 }
 
 wick_model_info info_of(const wick_model *model) {

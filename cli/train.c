@@ -1,5 +1,7 @@
 /* wick train and wick eval. */
 #include "commands.h"
+#include "journal.h"
+#include "watchdog.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -17,14 +19,14 @@ typedef struct {
     const invocation *given;
     wick_model *model;
     double saving_seconds;
-    wick_metrics latest;
+    journal journal;
     int64_t best_step;
 } training;
 
 static wick_data *load_split(const invocation *given, wick_model *model, wick_split split) {
     if (!given->data) quit(EXIT_USAGE, "--data is missing; see --help");
     wick_data *data;
-    wick_status status = wick_data_load_for(&data, given->data, split, model);
+    wick_status status = load_watched(&data, given->data, split, model);
     if (status != WICK_NO_SPLIT || split == WICK_TRAIN_SPLIT) must(status);
     return data;
 }
@@ -37,11 +39,6 @@ static void check_writable(const char *path) {
     if (access(dirname(folder), W_OK)) quit(EXIT_FAILURE, "cannot write %s: %s", path, strerror(errno));
     if (!stat(path, &facts) && !S_ISREG(facts.st_mode))
         quit(EXIT_FAILURE, "cannot write %s: it is not a regular file", path);
-}
-
-static void say_metrics(const invocation *given, const wick_metrics *metrics) {
-    say(given, "loss %.4g", metrics->loss);
-    if (!isnan(metrics->accuracy)) say(given, ", accuracy %.2f%%", 100 * metrics->accuracy);
 }
 
 static void set_measure(json_t *result, const char *prefix, const char *name, double number) {
@@ -74,15 +71,8 @@ static void report_split(const invocation *given, wick_model *model, const wick_
 static int on_progress(const wick_progress *progress, void *user) {
     training *t = user;
     const invocation *given = t->given;
-    t->latest = *progress->metrics;
     t->best_step = progress->best_step;
-    say(given, "epoch %" PRId64 ", step %" PRId64 ": ", progress->epoch + !progress->end_of_epoch, progress->step);
-    say_metrics(given, progress->metrics);
-    if (progress->validation) {
-        say(given, "; validation ");
-        say_metrics(given, progress->validation);
-    }
-    say(given, "\n");
+    journal_add(&t->journal, progress);
     if (!given->save_every || progress->step % given->save_every || progress->step == progress->last_step) return 0;
     double start = seconds();
     must(wick_save_in_background(t->model, given->out));
@@ -103,7 +93,8 @@ static void catch_interrupt(void) {
 static void check_usage(const invocation *given) {
     if (given->save_every && !given->out) quit(EXIT_USAGE, "--save-every needs --out");
     if (given->steps && given->epochs) quit(EXIT_USAGE, "give --steps or --epochs, not both");
-    if (given->patience && isnan(given->validation)) quit(EXIT_USAGE, "--patience needs --validation");
+    if (given->patience && isnan(given->validation) && !given->validate_every)
+        quit(EXIT_USAGE, "--patience needs --validation or --validate-every");
     if (given->validation == 0 || given->validation >= 1)
         quit(EXIT_USAGE, "--validation takes a share between 0 and 1, such as 0.1");
 }
@@ -126,20 +117,28 @@ static json_t *fit_and_save(const invocation *given, wick_model *model, const wi
     if (!isnan(given->lr)) must(wick_set_lr(model, NULL, given->lr));
     catch_interrupt();
     say(given, "training on %s (%s) in %s\n", info.device, info.device_name, wick_precision_name(info.precision));
+    journal_open(&t.journal, given, model);
     double start = seconds();
-    must(wick_fit(model, train,
-                  &(wick_fit_options){given->epochs, given->steps, given->batch, .resume = true,
-                                      .on_progress = on_progress, .user = &t, .report_every = given->save_every,
-                                      .validation = validation, .patience = given->patience, .stop = &interrupted}));
+    wick_status status =
+        wick_fit(model, train,
+                 &(wick_fit_options){given->epochs, given->steps, given->batch, .resume = true,
+                                     .on_progress = on_progress, .user = &t, .report_every = t.journal.tick,
+                                     .validation = validation, .validate_every = given->validate_every,
+                                     .patience = given->patience, .stop = &interrupted});
     double elapsed = seconds() - start - t.saving_seconds;
-    if (t.latest.samples)
+    journal_clear_bar(&t.journal);
+    if (status) journal_close(&t.journal);
+    must(status);
+    if (t.journal.count)
         say(given, "%" PRId64 " steps in %.3f s\n", info_of(model).steps - info.steps, elapsed);
     else
         say(given, "the run has already made %" PRId64 " steps; ask for more with --steps or --epochs\n", info.steps);
     if (given->out) must(wick_save(model, given->out));
     json_t *result = begin_result(model);
     json_object_set_new(result, "train_seconds", json_real(elapsed));
-    if (t.latest.samples) set_measure(result, "", "loss", t.latest.loss);
+    if (t.journal.count) set_measure(result, "", "loss", t.journal.entries[t.journal.count - 1].training.loss);
+    if (t.best_step >= 0) set_measure(result, "best_validation_", "loss", t.journal.best_loss);
+    journal_close(&t.journal);
     if (given->patience && t.best_step >= 0) {
         say(given, "kept the weights of step %" PRId64 "\n", t.best_step);
         json_object_set_new(result, "best_step", json_integer(t.best_step));
@@ -153,11 +152,15 @@ void command_train(const invocation *given, wick_model *model) {
     wick_data *rest = NULL, *validation = NULL;
     wick_model *scaled = NULL;
     if (given->out) check_writable(given->out);
+    if (given->plot) check_writable(given->plot);
+    bool validates_on_test = given->validate_every && isnan(given->validation);
+    if (validates_on_test && !test)
+        quit(EXIT_FAILURE, "--validate-every needs --validation or a test split: %s", wick_error());
     if (!isnan(given->validation)) must(wick_data_split(&rest, &validation, all, given->validation));
     const wick_data *train = rest ? rest : all;
     if (given->standardize && !resumes_standardized(model)) must(wick_model_standardized(&scaled, model, train));
     if (scaled) model = scaled;
-    json_t *result = fit_and_save(given, model, train, validation);
+    json_t *result = fit_and_save(given, model, train, validates_on_test ? test : validation);
     if (interrupted) {
         say(given, "interrupted; %s%s\n", given->out ? "saved to " : "nothing is saved without --out",
             given->out ? given->out : "");

@@ -43,8 +43,10 @@ python_with() {
   "$folder/bin/python" -m pip install -q "$@" >&2 && echo "$folder/bin/python"
 }
 
-# usage: build FOLDER TARGET [CMAKE_OPTION...]
+# usage: build FOLDER 'TARGET...' [CMAKE_OPTION...]
 build() {
+  local targets
+  read -ra targets <<<"$2"
   cmake -S . -B "$1" "${@:3}" --log-level=WARNING >/dev/null
-  cmake --build "$1" --target "$2" --parallel "$(nproc)" | { grep -v -e Building -e Linking -e 'Built target' || true; }
+  cmake --build "$1" --target "${targets[@]}" --parallel "$(nproc)" | { grep -v -e Building -e Linking -e 'Built target' || true; }
 }

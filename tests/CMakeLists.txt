@@ -7,7 +7,7 @@ endif()
 
 add_library(test_support STATIC support.c)
 target_include_directories(test_support PUBLIC ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(test_support PUBLIC PkgConfig::CMOCKA PkgConfig::JANSSON Threads::Threads m)
+target_link_libraries(test_support PUBLIC PkgConfig::CMOCKA PkgConfig::JANSSON Threads::Threads ${CMAKE_DL_LIBS} m)
 target_compile_definitions(test_support PUBLIC $<$<BOOL:${sanitized}>:WICK_SANITIZED>)
 
 # The label is where it runs: cpu, gpu, or emulated. A test that finds no GPU is reported as skipped.

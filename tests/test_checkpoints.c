@@ -138,7 +138,8 @@ TEST(a_new_process_resumes_with_the_same_bits_and_its_exit_waits_for_the_save) {
 
 TEST(the_bundled_models_resume_with_the_same_bits) {
     if (on_emulator) skip();
-    const char *const paths[] = {"../models/mnist-mlp.json", "../models/mnist-cnn.json", "../models/resnet20.json", "../models/gpt-tiny.json", "../models/gpt-baby.json"};
+    const char *const paths[] = {"../models/mnist-mlp.json", "../models/mnist-cnn.json", "../models/resnet20.json",
+                                 "../models/gpt-tiny.json", "../models/gpt-baby.json"};
     for (int i = 0; i < COUNT_OF(paths); i++) {
         wick_model *whole = loaded(paths[i], test_device, WICK_BF16);
         OK(wick_save_in_background(whole, scratch_path("bundled.h5"))); /* leaves memory for the next to use */

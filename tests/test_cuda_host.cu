@@ -111,6 +111,36 @@ TEST(a_step_follows_the_callers_work_on_its_stream) {
     cudaStreamDestroy(own);
 }
 
+__global__ void wait_for_host(const volatile int *go) {
+    for (long long start = clock64(); !*go && clock64() - start < 10000000000;) {
+    }
+}
+
+TEST(only_a_call_that_gives_a_host_value_waits) {
+    cudaStream_t stream;
+    int *go;
+    CUDA_OK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    CUDA_OK(cudaMallocHost(&go, sizeof *go));
+    wick_model *model = classifier(64, stream);
+    TwoBatches batches(model, 32);
+    for (int round = 0; round < 2; round++) { // The first loads the kernels, which may wait.
+        *go = !round;
+        wait_for_host<<<1, 1, 0, stream>>>(go);
+        OK(wick_step(model, batches.host.arrays, 2));
+        OK(wick_set_lr(model, nullptr, 0.01));
+        OK(wick_forward(model, WICK_TRAIN, batches.device.arrays, 2, nullptr, 0));
+        OK(wick_backward(model, WICK_ALL_GRADIENTS, nullptr, 0, nullptr, 0));
+        OK(wick_update(model, nullptr));
+        if (round) assert_int_equal(cudaStreamQuery(stream), cudaErrorNotReady);
+        *go = 1;
+        assert_true(last_loss(model) > 0);
+        CUDA_OK(cudaStreamQuery(stream));
+    }
+    wick_model_free(model);
+    cudaFreeHost(go);
+    cudaStreamDestroy(stream);
+}
+
 TEST(a_stream_under_capture_is_left_alone) {
     cudaStream_t stream;
     cudaGraph_t graph;
@@ -198,5 +228,6 @@ TEST(the_hosts_choice_of_gpu_stays) {
 
 RUN_TESTS(T(unaligned_device_buffers_give_what_host_buffers_give), T(a_wrong_claim_about_memory_is_refused),
           T(the_hosts_unread_error_survives), T(a_step_follows_the_callers_work_on_its_stream),
-          T(a_stream_under_capture_is_left_alone), T(another_thread_may_keep_waiting_for_the_device),
-          T(a_model_larger_than_the_gpu_leaks_nothing), T(the_hosts_choice_of_gpu_stays))
+          T(only_a_call_that_gives_a_host_value_waits), T(a_stream_under_capture_is_left_alone),
+          T(another_thread_may_keep_waiting_for_the_device), T(a_model_larger_than_the_gpu_leaks_nothing),
+          T(the_hosts_choice_of_gpu_stays))

@@ -2,9 +2,14 @@
 #include "models.h"
 
 #include <dirent.h>
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
 #include <fenv.h>
+#include <locale.h>
 #include <malloc.h>
 #include <pthread.h>
+#include <signal.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -21,12 +26,23 @@ static int64_t process_pages(int field) {
     return pages;
 }
 
-static int count_threads(void) {
-    DIR *tasks = opendir("/proc/self/task");
+static int count_entries(const char *folder) {
+    DIR *tasks = opendir(folder);
     int count = -2;
     while (readdir(tasks)) count++;
     closedir(tasks);
     return count;
+}
+
+static int count_threads(void) { return count_entries("/proc/self/task"); }
+
+/* The system's limit on threads does not hold for root, so this one stands in front of the C library. */
+static int threads_left = -1; /* negative: any number */
+
+int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*work)(void *), void *argument) {
+    if (!threads_left) return EAGAIN;
+    if (threads_left > 0) threads_left--;
+    return ((__typeof__(&pthread_create))dlsym(RTLD_NEXT, "pthread_create"))(thread, attributes, work, argument);
 }
 
 /* The child must end by itself with 0, within a minute. */
@@ -68,6 +84,29 @@ TEST(the_cpu_works_after_a_fork_and_one_thread_starts_none) {
         wick_data_free(j.data);
         batch_free(b);
     }
+}
+
+TEST(the_cpu_gives_the_same_bits_and_saves_under_a_thread_limit) {
+    if (on_gpu) skip();
+    wick_model *alone = model_with(WIDE_CLASSIFIER, (wick_model_options){.threads = 1});
+    batch b = random_batch(alone, 128, 2, 0);
+    wick_data *data = data_of(&b);
+    OK(fit_steps(alone, data, 5, 128));
+    for (int allowed = 0; allowed < 4; allowed++) {
+        threads_left = allowed;
+        wick_model *model = model_with(WIDE_CLASSIFIER, (wick_model_options){.threads = 4}), *saved;
+        OK(fit_steps(model, data, 5, 128));
+        assert_int_equal(threads_left, 0);
+        OK(wick_save_in_background(model, scratch_path("limited.h5")));
+        OK(wick_wait_for_save(model));
+        threads_left = -1;
+        OK(wick_load(&saved, scratch_path("limited.h5"), &(wick_model_options){"cpu"}));
+        assert_true(same_weights(saved, alone) && !remove(scratch_path("limited.h5")));
+        wick_model_free(model), wick_model_free(saved);
+    }
+    wick_model_free(alone);
+    wick_data_free(data);
+    batch_free(b);
 }
 
 /* Threads' stacks count against the limit too, so some rounds get fewer threads than they ask for. */
@@ -126,6 +165,77 @@ TEST(the_hosts_floating_point_traps_do_not_fire) {
     wick_model_free(model);
 }
 
+/* Compared as bytes. */
+typedef struct {
+    void (*handlers[NSIG])(int);
+    sigset_t blocked;
+    locale_t locale;
+    void *cuda_context;
+    int descriptors, rounding, random;
+    char folder[512];
+} process_state;
+
+static void note_state(process_state *s) {
+    memset(s, 0, sizeof *s);
+    for (int i = 1; i < NSIG; i++) {
+        struct sigaction action;
+        if (!sigaction(i, NULL, &action)) s->handlers[i] = action.sa_handler;
+    }
+    pthread_sigmask(SIG_SETMASK, NULL, &s->blocked);
+    s->locale = uselocale((locale_t)0);
+    if (on_gpu) ((int (*)(void **))dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuCtxGetCurrent"))(&s->cuda_context);
+    s->descriptors = on_gpu ? 0 : count_entries("/proc/self/fd"); /* CUDA's driver keeps files open */
+    s->rounding = fegetround();
+    s->random = (int)random();
+    srandom(1);
+    assert_non_null(getcwd(s->folder, sizeof s->folder));
+}
+
+/* Counts the calls that gave the status that they should. */
+static int succeed_and_fail(const batch *b, const wick_data *data) {
+    static const char cut_off[] = "\x89HDF\r\n\x1a\n and no more of it";
+    const wick_model_options options = {test_device, .threads = 2};
+    wick_model *model = NULL, *other = NULL;
+    wick_data *none;
+    write_file(scratch_path("cut.h5"), cut_off, sizeof cut_off);
+    int right = !wick_load_from_memory(&model, WIDE_CLASSIFIER, strlen(WIDE_CLASSIFIER), &options);
+    right += !fit_steps(model, data, 2, 32);
+    right += !wick_save_in_background(model, scratch_path("quiet.h5"));
+    right += wick_save(model, scratch_path("absent/quiet.h5")) == WICK_FILE_ERROR;
+    right += wick_step(model, b->arrays, 1) == WICK_BAD_ARGUMENT;
+    right += wick_data_load(&none, scratch_path("cut.h5"), WICK_TRAIN_SPLIT) == WICK_BAD_FILE;
+    right += wick_data_load(&none, scratch_path("quiet.h5"), WICK_TRAIN_SPLIT) == WICK_NO_SPLIT;
+    right += wick_load_from_memory(&other, "{1.5", 4, &options) == WICK_BAD_FILE;
+    right += !wick_load(&other, scratch_path("quiet.h5"), &options);
+    wick_model_free(model), wick_model_free(other);
+    return right;
+}
+
+TEST(nothing_is_printed_and_the_process_stays_as_it_was) {
+    wick_model *shapes = model_of(WIDE_CLASSIFIER, WICK_F32);
+    batch b = random_batch(shapes, 32, 2, 0);
+    wick_data *data = data_of(&b);
+    process_state before, after;
+    fflush(NULL);
+    int printed = open(scratch_path("printed"), O_RDWR | O_CREAT, 0600), usual[] = {dup(1), dup(2)};
+    for (int i = 0; i < 2; i++) dup2(printed, i + 1);
+    srandom(1);
+    fesetround(FE_UPWARD);
+    note_state(&before);
+    int right = succeed_and_fail(&b, data);
+    note_state(&after);
+    fesetround(FE_TONEAREST);
+    fflush(NULL);
+    for (int i = 0; i < 2; i++) dup2(usual[i], i + 1), close(usual[i]);
+    assert_int_equal(right, 9);
+    assert_int_equal(lseek(printed, 0, SEEK_END), 0);
+    assert_memory_equal(&before, &after, sizeof before);
+    close(printed);
+    wick_data_free(data);
+    batch_free(b);
+    wick_model_free(shapes);
+}
+
 static void *train_on_thread(void *argument) {
     job *j = argument;
     return fit_steps(j->model, j->data, 200, 32) || wick_step(j->model, NULL, 0) != WICK_BAD_ARGUMENT ? j : NULL;
@@ -154,6 +264,8 @@ TEST(models_train_side_by_side_on_threads) {
     batch_free(b);
 }
 
-RUN_TESTS(T(the_cpu_works_after_a_fork_and_one_thread_starts_none), T(the_cpu_works_or_says_so_under_a_memory_limit),
+RUN_TESTS(T(the_cpu_works_after_a_fork_and_one_thread_starts_none),
+          T(the_cpu_gives_the_same_bits_and_saves_under_a_thread_limit),
+          T(the_cpu_works_or_says_so_under_a_memory_limit), T(nothing_is_printed_and_the_process_stays_as_it_was),
           T(a_thousand_models_leave_memory_flat), T(the_hosts_floating_point_traps_do_not_fire),
           T(models_train_side_by_side_on_threads))

@@ -18,6 +18,9 @@ typedef struct wick_gpu_info {
     int64_t total_bytes, free_bytes; /* the second is -1 without NVML */
     double bytes_per_second;         /* of its memory, in theory */
     bool has_tensor_cores;           /* of the kind that wick uses, from compute capability 8.0 */
+    /* Operations a second in theory, from the clock and the architecture. The last is for dense products of 16-bit
+     * numbers with float32 sums, which GeForce cards take at half of that. */
+    double float32_flops, float64_flops, tensor_flops;
 } wick_gpu_info;
 
 /* Makes no context on the GPU. */
@@ -26,7 +29,7 @@ static inline wick_status wick_get_gpu(int gpu, wick_gpu_info *info) {
     return wick_get_gpu_sized(gpu, info, sizeof *info);
 }
 
-/* All models and uploaded data sets of this process on one GPU. */
+/* All models and uploaded data sets of this process on one GPU, but for models with a wick_allocator. */
 typedef struct wick_memory_use {
     int64_t bytes, peak_bytes;
     int64_t limit_bytes;  /* 0: none */

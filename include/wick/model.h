@@ -21,6 +21,16 @@ enum {
     WICK_GUARD_MEMORY = 8     /* fills scratch with NaN before each run; checks guard bytes around it afterwards */
 };
 
+/* Your source of GPU memory, in place of wick's pool. A model on the CPU does not use it. Both functions are called on
+ * the thread that uses the model, with the primary context of GPU number `gpu` current. */
+typedef struct wick_allocator {
+    /* Memory that is aligned to 256 bytes and that no queued work uses, or NULL if there is none. */
+    void *(*allocate)(size_t bytes, int gpu, void *user);
+    /* The model's stream is idle, so the memory can be reused at once. */
+    void (*release)(void *memory, int gpu, void *user);
+    void *user;
+} wick_allocator;
+
 typedef struct wick_model_options {
     /* "cpu", "cuda", "cuda:N" or the default, "auto": the GPU that this thread is using, else the one with the most
      * free memory, else the CPU. */
@@ -34,6 +44,7 @@ typedef struct wick_model_options {
      * CUDA's legacy default stream. */
     void *stream;
     uint64_t debug; /* a sum of the switches above */
+    wick_allocator allocator;
 } wick_model_options;
 
 /* Makes a model with fresh weights, or reports the graph's first mistake. The graph is copied. You own *model. */
@@ -42,6 +53,25 @@ WICK_API wick_status wick_model_new_sized(wick_model **model, const wick_graph *
 static inline wick_status wick_model_new(wick_model **model, const wick_graph *graph,
                                          const wick_model_options *options) {
     return wick_model_new_sized(model, graph, options, sizeof *options);
+}
+
+/* Bytes on a model's device. Each includes the weights. On a GPU, add a copy of the host buffers that a call is given,
+ * and 32 MiB for a model with large products. */
+typedef struct wick_memory_needs {
+    int64_t weight_bytes;
+    int64_t predict_bytes;
+    int64_t step_bytes;     /* for wick_step and wick_fit, without the data; 0 without a loss */
+    int64_t reserved_bytes; /* what a max_batch of this size allocates up front */
+} wick_memory_needs;
+
+/* What a model of this graph and these options would need for a batch (0: wick_fit's default), without allocating it.
+ * Tokens count with their context, and other variable dimensions as 64. */
+WICK_API wick_status wick_get_memory_needs_sized(const wick_graph *graph, const wick_model_options *options,
+                                                 size_t options_size, int64_t batch, wick_memory_needs *needs,
+                                                 size_t size);
+static inline wick_status wick_get_memory_needs(const wick_graph *graph, const wick_model_options *options,
+                                                int64_t batch, wick_memory_needs *needs) {
+    return wick_get_memory_needs_sized(graph, options, sizeof *options, batch, needs, sizeof *needs);
 }
 
 /* Waits for the model's work and frees it. Accepts NULL. */
@@ -74,7 +104,9 @@ typedef struct wick_item {
     wick_shape shape; /* without the batch */
     bool is_target;   /* an input that no output depends on */
     bool is_trainable;
-    int64_t weights; /* the values in this parameter, or in the layer's own parameters */
+    int64_t weights;     /* the values in this parameter, or in the layer's own parameters */
+    const int32_t *from; /* the layers that it reads, by their index; they belong to the model */
+    int64_t from_count;
 } wick_item;
 
 /* Describes one of a model's inputs, outputs, layers or parameters. wick_model_info has their counts. */

@@ -20,6 +20,7 @@
 #include <wick/layers.h>
 #include <wick/model.h>
 #include <wick/optimizer.h>
+#include <wick/profile.h>
 #include <wick/sequence_layers.h>
 #include <wick/text.h>
 #include <wick/train.h>

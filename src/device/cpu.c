@@ -66,7 +66,11 @@ static wick_status cpu_run(device *d, const plan *pl, const run_context *context
     gemm_trim(&cpu->gemms, GEMM_KERNEL_LIMIT);
     float_mode hosts = float_mode_enter();
     for (int64_t step = 0; step < steps; step++, run.clock = clock_after(run.clock, run.order, 1))
-        FOR_EACH (l, pl->launches) cpu->run_launch(&(cpu_launch){pl, l, &run, cpu->pool, &cpu->gemms});
+        FOR_EACH (l, pl->launches) {
+            double start = d->launch_seconds ? host_seconds() : 0;
+            cpu->run_launch(&(cpu_launch){pl, l, &run, cpu->pool, &cpu->gemms});
+            if (d->launch_seconds) d->launch_seconds[l - pl->launches.items] += host_seconds() - start;
+        }
     float_mode_leave(hosts);
     return WICK_OK;
 }

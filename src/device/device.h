@@ -64,6 +64,7 @@ struct device {
     wick_precision precision;
     int ordinal; /* of a GPU; -1: the CPU */
     char label[16], name[256];
+    double *launch_seconds; /* while it is set, a run waits, and adds each launch's time to its entry */
 };
 
 /* Opens the device that the options ask for. */

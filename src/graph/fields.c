@@ -3,6 +3,7 @@
 #include "core/basics.h"
 #include "core/error.h"
 #include "core/shape.h"
+#include "core/spelling.h"
 #include "core/text.h"
 
 #include <float.h>
@@ -103,7 +104,9 @@ wick_status json_choice(const json_t *text, const char *const *choices, int *ind
     name_list known = {0};
     for (int i = 0; choices[i]; i++) name_list_add(&known, choices[i]);
     if (!json_is_string(text)) return REFUSE("expected one of %s", known.text);
-    return REFUSE("\"%.100s\" is none of %s", json_string_value(text), known.text);
+    spelling typed = {json_string_value(text)};
+    for (int i = 0; choices[i]; i++) spelling_consider(&typed, "", choices[i]);
+    return REFUSE("\"%.100s\" is none of %s%s", typed.text, known.text, typed.hint);
 }
 
 /* 128.0 and 1e3 are whole numbers too: many writers of JSON know no difference. */
@@ -193,7 +196,10 @@ static wick_status check_key(const char *key, const field *fields, const char *c
         if (!strcmp(*other, key)) return WICK_OK;
         name_list_add(&known, *other);
     }
-    return REFUSE("unknown key \"%.100s\"; the keys here are %s", key, known.text);
+    spelling typed = {key};
+    for (const field *f = fields; f && f->key; f++) spelling_consider(&typed, "", f->key);
+    for (const char *const *other = other_keys; other && *other; other++) spelling_consider(&typed, "", *other);
+    return REFUSE("unknown key \"%.100s\"; the keys here are %s%s", key, known.text, typed.hint);
 }
 
 wick_status fields_from_json(const field *fields, json_t *object, const char *const *other_keys, void *config) {

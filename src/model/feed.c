@@ -86,6 +86,9 @@ static wick_status check_data(wick_model *model, call *c, run_kind kind, const w
     return spaces_reserve_for(model, &first->plan, first->tape_bytes);
 }
 
+/* A copy of a data set would not come from the caller's allocator, as the slots do. */
+static bool may_copy(const feeds *f) { return !f->model->options.allocator.allocate || f->model->device->ordinal < 0; }
+
 static wick_status open_conveyor(feeds *f, int64_t *budget) {
     const wick_data *training = f->training.data;
     int64_t least = slot_bytes_for(training, f->batch), most = *budget / CONVEYOR_SLOTS, wanted = SLOT_BYTES;
@@ -94,6 +97,7 @@ static wick_status open_conveyor(feeds *f, int64_t *budget) {
         return FAIL(WICK_OUT_OF_MEMORY,
                     "streaming batches of %" PRId64 " takes %" PRId64 " bytes, but the memory budget is %" PRId64,
                     f->batch, CONVEYOR_SLOTS * least, *budget);
+    if (!may_copy(f)) wanted = smaller(wanted, slot_bytes_for(training, data_samples(training)));
     if (training->fill)
         wanted = smaller(CALLBACK_SLOT_BYTES, slot_bytes_for(training, CALLBACK_SLOT_BATCHES * f->batch));
     int64_t slot_bytes = larger(least, smaller(wanted, most) / ARRAY_ALIGNMENT * ARRAY_ALIGNMENT);
@@ -104,11 +108,11 @@ static wick_status open_conveyor(feeds *f, int64_t *budget) {
 static wick_status place(feeds *f, feed *one, int64_t *budget) {
     int64_t bytes = bytes_to_copy(one);
     if (!one->data) return WICK_OK;
-    one->is_streamed = one->data->fill || bytes > *budget;
+    one->is_streamed = one->data->fill || bytes > (may_copy(f) ? *budget : 0);
     if (one->is_streamed)
         return count_host_arrays(one->data) == one->data->arrays.count
                    ? WICK_OK
-                   : REFUSE("a data set beyond the memory budget must be all in host or all in device memory");
+                   : REFUSE("a data set that is not copied to the GPU must be all in host or all in device memory");
     *budget -= bytes;
     if (!bytes || f->model->device->ordinal < 0) return WICK_OK;
     TRY(wick_data_upload(&one->copy, one->data, f->model));
@@ -131,7 +135,7 @@ wick_status feeds_open(feeds *f, wick_model *model, const wick_data *training, c
         TRY(model->device->calls->free_memory(model->device, &budget));
         budget -= budget / 4;
     }
-    if (training->fill || bytes > budget) TRY(open_conveyor(f, &budget));
+    if (training->fill || bytes > budget || !may_copy(f)) TRY(open_conveyor(f, &budget));
     TRY(place(f, &f->training, &budget));
     TRY(place(f, &f->validation, &budget));
     const wick_data *copy = f->training.copy;

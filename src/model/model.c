@@ -3,8 +3,8 @@
 
 #include "core/options.h"
 #include "layers/layers.h"
+#include "model/needs.h"
 
-#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -25,6 +25,8 @@ static wick_status check_options(const wick_model_options *options) {
     if (options->max_batch < 0 || options->max_batch > INT32_MAX)
         return REFUSE("max_batch must be from 0 to %d", INT32_MAX);
     if (options->debug > ALL_DEBUG_SWITCHES) return REFUSE("debug has an unknown switch");
+    if (!options->allocator.allocate != !options->allocator.release)
+        return REFUSE("an allocator needs both of its functions");
     return WICK_OK;
 }
 
@@ -40,7 +42,7 @@ static wick_status check_limits(const wick_graph *graph) {
     return WICK_OK;
 }
 
-static int32_t typical_length(const wick_model *model) {
+int32_t typical_length(const wick_model *model) {
     return graph_context(model->graph) ? (int32_t)graph_context(model->graph) : TYPICAL_LENGTH;
 }
 
@@ -86,17 +88,23 @@ static wick_status set_up(wick_model *model, const wick_graph *graph, const wick
     TRY(make_tables(model));
     TRY(device_open(&model->device, options));
     parameters_lay_out(model);
+    model->optimizer_count = 1;
+    model->optimizers[0] = (named_optimizer){.name = "default", .settings = graph->recipe.optimizer};
+    return WICK_OK;
+}
+
+wick_status model_outline(wick_model **model, const wick_graph *graph, const wick_model_options *options) {
+    *model = calloc(1, sizeof **model);
+    return *model ? set_up(*model, graph, options) : NO_MEMORY();
+}
+
+wick_status model_create(wick_model **result, const wick_graph *graph, const wick_model_options *options) {
+    TRY(model_outline(result, graph, options));
+    wick_model *model = *result;
     TRY(space_reserve(model, SPACE_STATE, sizeof(device_state)));
     TRY(space_reserve(model, SPACE_WEIGHTS, model->weight_bytes));
     TRY(space_reserve(model, SPACE_PACKED, model->packed_bytes));
-    model->optimizer_count = 1;
-    model->optimizers[0] = (named_optimizer){.name = "default"};
     return optimizer_install(model, 0, &graph->recipe.optimizer, -1);
-}
-
-wick_status model_create(wick_model **model, const wick_graph *graph, const wick_model_options *options) {
-    *model = calloc(1, sizeof **model);
-    return *model ? set_up(*model, graph, options) : NO_MEMORY();
 }
 
 int64_t default_batch(const wick_model *model) {
@@ -114,26 +122,6 @@ request usual_request(const wick_model *model, int64_t batch, int32_t length) {
     if (graph_context(graph)) length = (int32_t)smaller(length, graph_context(graph));
     for (int i = 0; i < MAX_VARIABLE_DIMENSIONS; i++) r.lengths[i] = length;
     return r;
-}
-
-wick_status model_reserve(wick_model *model) {
-    if (!model->options.max_batch) return WICK_OK;
-    const wick_graph *graph = model->graph;
-    request r = usual_request(model, model->options.max_batch, typical_length(model));
-    const run_kind kinds[] = {(run_kind)r.kind, RUN_PREDICT, RUN_FORWARD, RUN_BACKWARD};
-    for (int i = 0; i < COUNT_OF(kinds); i++) {
-        compiled *c;
-        r.kind = (int32_t)kinds[i];
-        r.training = r.kind != RUN_PREDICT;
-        r.parameter_gradients = r.kind == RUN_BACKWARD;
-        r.output_count = r.kind == RUN_STEP ? 0 : graph->outputs.count;
-        memcpy(r.outputs, graph->outputs.items, (size_t)r.output_count * sizeof *r.outputs);
-        r.seeded_outputs = r.kind == RUN_BACKWARD ? (uint32_t)(((uint64_t)1 << r.output_count) - 1) : 0;
-        TRY(model_plan(model, &r, &c));
-        TRY(spaces_reserve_for(model, &c->plan, c->tape_bytes));
-    }
-    TRY(space_reserve(model, SPACE_MOMENT1, model->weight_bytes));
-    return space_reserve(model, SPACE_MOMENT2, model->weight_bytes);
 }
 
 wick_status wick_model_new_sized(wick_model **model, const wick_graph *graph, const wick_model_options *options,
@@ -186,7 +174,9 @@ wick_status wick_get_info_sized(const wick_model *model, wick_model_info *info, 
 
 static wick_item node_item(const wick_model *model, int index) {
     const node *n = node_at(model->graph, index);
-    wick_item item = {n->name, n->type->name, n->shape, .is_target = !n->input_count && !model->feeds_output[index]};
+    wick_item item = {n->name,           n->type->name,
+                      n->shape,          .is_target = !n->input_count && !model->feeds_output[index],
+                      .from = n->inputs, .from_count = n->input_count};
     for (int i = n->first_parameter; i < n->first_parameter + n->parameter_count; i++) {
         item.is_trainable |= parameter_at(model, i)->trainable;
         if (n->owner == index) item.weights += shape_size(&parameter_at(model, i)->shape);
@@ -217,34 +207,4 @@ wick_status wick_get_item_sized(const wick_model *model, wick_item_kind kind, in
     }
     EXPORT(item, size, whole);
     return WICK_OK;
-}
-
-wick_status wick_describe_plan(wick_model *model, int64_t batch, const char **text) {
-    REQUIRE(model);
-    REQUIRE(text);
-    if (batch < 0 || batch > INT32_MAX) return REFUSE("the batch must be from 0 to %d", INT32_MAX);
-    request r = usual_request(model, batch ? batch : default_batch(model), typical_length(model));
-    compiled *c;
-    TRY(model_plan(model, &r, &c));
-    text_builder built = {0};
-    text_append(&built, "One %s of %" PRId64 " samples on %s takes ",
-                r.kind == RUN_STEP ? "training step" : "prediction", r.batch, model->device->label);
-    plan_describe(&c->plan, &built);
-    const char *const names[] = {
-        [SPACE_ARENA] = "arena",         [SPACE_WEIGHTS] = "weights",       [SPACE_PACKED] = "packed weights",
-        [SPACE_GRADIENTS] = "gradients", [SPACE_MOMENT1] = "first moments", [SPACE_MOMENT2] = "second moments"};
-    int64_t total = 0;
-    text_append(&built, "Memory, in bytes:\n");
-    for (int s = 0; s < COUNT_OF(names); s++) {
-        int64_t bytes = s == SPACE_ARENA    ? c->plan.arena_bytes
-                        : s == SPACE_PACKED ? model->packed_bytes
-                                            : model->weight_bytes;
-        if (!names[s] || !bytes || !(c->plan.used_spaces >> s & 1 || s == SPACE_WEIGHTS)) continue;
-        text_append(&built, "%14" PRId64 "  %s\n", bytes, names[s]);
-        total += bytes;
-    }
-    text_append(&built, "%14" PRId64 "  in all\n", total);
-    free(model->plan_text);
-    *text = model->plan_text = built.text;
-    return built.failed ? NO_MEMORY() : WICK_OK;
 }

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
@@ -19,7 +20,12 @@ static struct {
     char *start;
     size_t size;
 } allocations[MAX_ALLOCATIONS];
-static char handle; /* stands for every context, stream, event and pool */
+static char handle; /* stands for every context, stream and pool */
+static _Thread_local int pushed_contexts;
+
+struct CUevent_st {
+    struct timespec time;
+};
 
 #define POINTER(address) ((char *)(uintptr_t)(address))
 #define SUCCEEDS(declaration, ...) \
@@ -43,10 +49,10 @@ SUCCEEDS(cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice dev
 SUCCEEDS(cuDeviceTotalMem(size_t *bytes, CUdevice device), *bytes = MEMORY_BYTES)
 SUCCEEDS(cuDeviceGetPCIBusId(char *bus, int length, CUdevice device), *bus = 0)
 SUCCEEDS(cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device), *context = (CUcontext)&handle)
-SUCCEEDS(cuCtxGetCurrent(CUcontext *context), *context = NULL)
+SUCCEEDS(cuCtxGetCurrent(CUcontext *context), *context = pushed_contexts ? (CUcontext)&handle : NULL)
 SUCCEEDS(cuCtxGetDevice(CUdevice *device), *device = 0)
-SUCCEEDS(cuCtxPushCurrent(CUcontext context))
-SUCCEEDS(cuCtxPopCurrent(CUcontext *context))
+SUCCEEDS(cuCtxPushCurrent(CUcontext context), pushed_contexts++)
+SUCCEEDS(cuCtxPopCurrent(CUcontext *context), emulate_check(pushed_contexts-- > 0, "a pop without a context"))
 SUCCEEDS(cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode))
 SUCCEEDS(cuStreamCreate(CUstream *stream, unsigned flags), *stream = (CUstream)&handle)
 SUCCEEDS(cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priority), *stream = (CUstream)&handle)
@@ -55,9 +61,12 @@ SUCCEEDS(cuStreamSynchronize(CUstream stream))
 SUCCEEDS(cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status), *status = CU_STREAM_CAPTURE_STATUS_NONE)
 SUCCEEDS(cuStreamGetCtx(CUstream stream, CUcontext *context), *context = (CUcontext)&handle)
 SUCCEEDS(cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags))
-SUCCEEDS(cuEventCreate(CUevent *event, unsigned flags), *event = (CUevent)&handle)
-SUCCEEDS(cuEventDestroy(CUevent event))
-SUCCEEDS(cuEventRecord(CUevent event, CUstream stream))
+SUCCEEDS(cuEventCreate(CUevent *event, unsigned flags), *event = calloc(1, sizeof **event))
+SUCCEEDS(cuEventDestroy(CUevent event), free(event))
+SUCCEEDS(cuEventRecord(CUevent event, CUstream stream), clock_gettime(CLOCK_MONOTONIC, &event->time))
+SUCCEEDS(cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end),
+         *milliseconds = 1e3f * (float)(end->time.tv_sec - start->time.tv_sec) +
+                         1e-6f * (float)(end->time.tv_nsec - start->time.tv_nsec))
 SUCCEEDS(cuEventSynchronize(CUevent event))
 SUCCEEDS(cuMemPoolCreate(CUmemoryPool *pool, const CUmemPoolProps *properties), *pool = (CUmemoryPool)&handle)
 SUCCEEDS(cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute which, void *value))
@@ -87,6 +96,7 @@ CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D *copy, CUstream stream) {
 }
 
 CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {
+    if (!pushed_contexts) return CUDA_ERROR_INVALID_CONTEXT;
     char *memory = bytes <= MEMORY_BYTES ? aligned_alloc(256, (bytes + 255) / 256 * 256) : NULL;
     if (!memory) return CUDA_ERROR_OUT_OF_MEMORY;
     pthread_mutex_lock(&lock);
@@ -139,6 +149,7 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *asked, void
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **arguments, void **extra) {
+    if (!pushed_contexts) return CUDA_ERROR_INVALID_CONTEXT;
     pthread_mutex_lock(&lock);
     emulate_launch(function, config->gridDimX, config->blockDimX, config->sharedMemBytes, arguments[0]);
     pthread_mutex_unlock(&lock);

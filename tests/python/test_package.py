@@ -102,5 +102,6 @@ def test_the_tarball_and_the_deb_run(tmp_path):
     shell("dpkg-deb", "--extract", package, tmp_path / "deb")
     assert "libjansson" in shell("dpkg-deb", "--field", package, "Depends")
     for root in [tmp_path / "tar", tmp_path / "deb/usr"]:
-        assert "235146 parameters" in shell(root / "bin/wick", "inspect", root / "share/wick/models/mnist-mlp.json")
+        assert "235146 parameters" in shell(root / "bin/wick", "inspect", "mnist-mlp")
+        assert (root / "share/man/man1/wick.1").exists()
         assert "MIT" in (root / "share/doc/wick/LICENSE").read_text()

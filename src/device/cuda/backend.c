@@ -63,7 +63,7 @@ static wick_status cuda_follow(device *base, device *leader) {
 static wick_status ask_free_memory(const cuda_device *d, int64_t *bytes) {
     size_t unused = 0, total = 0;
     TRY(CUDA(cuMemGetInfo, &unused, &total));
-    *bytes = smaller((int64_t)unused, ledger_room(d->base.ordinal));
+    *bytes = d->allocator.allocate ? (int64_t)total : smaller((int64_t)unused, ledger_room(d->base.ordinal));
     return WICK_OK;
 }
 
@@ -178,6 +178,7 @@ wick_status cuda_open(device **result, int ordinal, const wick_model_options *op
     cuda_device *d = calloc(1, sizeof *d);
     if (!d) return NO_MEMORY();
     d->gpu = shared;
+    d->allocator = options->allocator;
     d->base.calls = &calls;
     d->base.ordinal = ordinal;
     snprintf(d->base.label, sizeof d->base.label, "cuda:%d", ordinal);

@@ -34,6 +34,7 @@ typedef struct {
     device base;
     gpu gpu;
     CUstream stream;
+    wick_allocator allocator;
     bool owns_stream, launches_early, replays;
     CUevent milestone; /* for other models' streams to wait on; NULL until one does */
     uint32_t *doorbell;
@@ -70,7 +71,11 @@ wick_status conveyor_send(cuda_device *d, conveyor *c, const parcel *parts, int 
 wick_status find_kernel(cuda_device *d, const void *symbol, CUfunction *function);
 wick_status launch_kernel(cuda_device *d, kernel_call *call, bool early);
 void prepare_call(const cuda_device *d, const plan *pl, const launch *l, const run_context *run, kernel_call *call);
+wick_status launch_one(cuda_device *d, const plan *pl, const launch *l, const run_context *run, bool early);
 wick_status run_plan(cuda_device *d, const plan *pl, const run_context *context, int64_t steps);
+
+/* stopwatch.c. One step, with a time for each launch. */
+wick_status time_step(cuda_device *d, const plan *pl, const run_context *run);
 
 /* replay.c. Runs as many of the steps as pay as graphs, and says how many that was. */
 bool replays_single_steps(const cuda_device *d, const plan *pl);

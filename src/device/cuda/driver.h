@@ -19,7 +19,7 @@
     X(cuFuncSetAttribute) X(cuFuncGetAttribute) X(cuLaunchKernelEx) X(cuGraphCreate) X(cuGraphDestroy) \
     X(cuGraphAddKernelNode) X(cuGraphAddDependencies_v2) X(cuGraphInstantiate) X(cuGraphLaunch) \
     X(cuGraphExecDestroy) X(cuStreamWaitEvent) X(cuMemGetInfo) X(cuDeviceTotalMem) X(cuMemPoolGetAttribute) \
-    X(cuMemPoolTrimTo) X(cuStreamCreateWithPriority)
+    X(cuMemPoolTrimTo) X(cuStreamCreateWithPriority) X(cuEventElapsedTime)
 /* clang-format on */
 
 /* A member for a function of a library that is opened at run time. The name is expanded first, as the header maps

@@ -2,6 +2,7 @@
 #include "device/cuda/backend.h"
 
 #include <cuda_runtime_api.h>
+#include <nvtx3/nvToolsExt.h>
 
 wick_status find_kernel(cuda_device *d, const void *symbol, CUfunction *function) {
     FOR_EACH (known, d->kernels)
@@ -49,22 +50,23 @@ void prepare_call(const cuda_device *d, const plan *pl, const launch *l, const r
                                 .releases_at_once = plan_can_release_at_once(pl, l)};
 }
 
+wick_status launch_one(cuda_device *d, const plan *pl, const launch *l, const run_context *run, bool early) {
+    if (l->kind == LAUNCH_LIBRARY) return library_multiply(d, pl, launch_op(pl, l), run);
+    kernel_call call;
+    prepare_call(d, pl, l, run, &call);
+    return launch_kernel(d, &call, early);
+}
+
 /* Only a kernel that follows one of ours starts early: we do not know what others write. */
 static wick_status launch_step(cuda_device *d, const plan *pl, const run_context *run, bool *follows_ours) {
     FOR_EACH (l, pl->launches) {
-        if (l->kind == LAUNCH_LIBRARY) {
-            TRY(library_multiply(d, pl, launch_op(pl, l), run));
-        } else {
-            kernel_call call;
-            prepare_call(d, pl, l, run, &call);
-            TRY(launch_kernel(d, &call, *follows_ours));
-        }
+        TRY(launch_one(d, pl, l, run, *follows_ours));
         *follows_ours = l->kind != LAUNCH_LIBRARY;
     }
     return WICK_OK;
 }
 
-wick_status run_plan(cuda_device *d, const plan *pl, const run_context *context, int64_t steps) {
+static wick_status queue_steps(cuda_device *d, const plan *pl, const run_context *context, int64_t steps) {
     binding staged[MAX_BINDINGS];
     /* A graph needs addresses that last, and the blocks of a product that loads its input each read all of it. */
     bool rereads = pl->launches.count && pl->launches.items->kind == LAUNCH_PRODUCT &&
@@ -73,10 +75,18 @@ wick_status run_plan(cuda_device *d, const plan *pl, const run_context *context,
     run_context run = *context;
     run.bindings = staged;
     int64_t done = 0;
-    TRY(replay_steps(d, pl, &run, steps, &done));
+    if (!d->base.launch_seconds) TRY(replay_steps(d, pl, &run, steps, &done));
     for (bool follows_ours = false; done < steps; done++) {
         run.clock = clock_after(context->clock, context->order, (uint64_t)done);
-        TRY(launch_step(d, pl, &run, &follows_ours));
+        TRY(d->base.launch_seconds ? time_step(d, pl, &run) : launch_step(d, pl, &run, &follows_ours));
     }
     return unstage_bindings(d, context, staged);
+}
+
+/* NVTX is all in its header, and does nothing unless a profiler is attached. */
+wick_status run_plan(cuda_device *d, const plan *pl, const run_context *context, int64_t steps) {
+    nvtxRangePushA(pl->program.summary.is_step ? "wick: training steps" : "wick: a pass without an update");
+    wick_status status = queue_steps(d, pl, context, steps);
+    nvtxRangePop();
+    return status;
 }

@@ -2,14 +2,37 @@
 #include "device/cuda/backend.h"
 #include "device/cuda/ledger.h"
 
+#include <inttypes.h>
+
 /* Up to this size, kernels reach host buffers in pinned memory, which is sooner than a copy. */
 enum { MAPPED_LIMIT = 128 << 10, STAGING_ALIGNMENT = 256 };
 
+static wick_status ask_allocator(cuda_device *d, int64_t bytes, char **memory) {
+    *memory = d->allocator.allocate((size_t)bytes, d->base.ordinal, d->allocator.user);
+    if (!*memory)
+        return FAIL(WICK_OUT_OF_MEMORY, "out of GPU memory, asking the allocator for %" PRId64 " bytes", bytes);
+    binding given = bytes_binding(*memory, bytes, false);
+    wick_status status = (uintptr_t)*memory % ARENA_ALIGNMENT ? REFUSE("it is not aligned to %d bytes", ARENA_ALIGNMENT)
+                                                              : gpu_check_buffer(d, &given);
+    if (!status) return WICK_OK;
+    gpu_release(d, *memory);
+    *memory = NULL;
+    return FAIL_WITHIN(status, "the allocator's block");
+}
+
 wick_status gpu_allocate(cuda_device *d, int64_t bytes, char **memory) {
+    if (d->allocator.allocate) return ask_allocator(d, bytes, memory);
     return ledger_allocate(d->base.ordinal, d->gpu.pool, d->stream, bytes, memory);
 }
 
-void gpu_release(cuda_device *d, char *memory) { ledger_release(d->base.ordinal, d->stream, memory); }
+void gpu_release(cuda_device *d, char *memory) {
+    if (!d->allocator.release) {
+        ledger_release(d->base.ordinal, d->stream, memory);
+    } else if (memory) {
+        cuda.cuStreamSynchronize(d->stream);
+        d->allocator.release(memory, d->base.ordinal, d->allocator.user);
+    }
+}
 
 wick_status ring_open(cuda_device *d) {
     void *memory;
