@@ -120,7 +120,7 @@ static bool needs_another_try(wick_status status, int64_t before, int line) {
 }
 
 #define INSIST(call) \
-    for (int64_t before_; before_ = countdown, is_in_call = true, needs_another_try(call, before_, __LINE__);)
+    for (int64_t before_; before_ = countdown, is_in_call = true, needs_another_try(call, before_, __LINE__);) continue
 
 #define REGRESSION JSON({"input" : [2], "layers" : [ {"type" : "dense", "units" : 1} ], "loss" : "mse"})
 #define IMAGES \

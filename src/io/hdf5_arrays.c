@@ -38,13 +38,16 @@ static wick_status check_storage(hid_t dataset) {
 }
 
 static wick_status read_shape(hid_t dataset, wick_shape *shape) {
-    hsize_t dims[H5S_MAX_RANK];
+    hsize_t dims[H5S_MAX_RANK], most[H5S_MAX_RANK];
     hid_t extent = H5Dget_space(dataset);
-    int rank = H5Sget_simple_extent_dims(extent, dims, NULL);
+    int rank = H5Sget_simple_extent_dims(extent, dims, most);
     H5Sclose(extent);
     if (rank < 1) return BAD_FILE("it holds a single value or none, not samples");
     if (rank > WICK_MAX_RANK) return BAD_FILE("it has more than %d dimensions", WICK_MAX_RANK);
     shape->rank = rank;
+    /* HDF5 would fill in all that a damaged size claims. */
+    for (int i = 0; i < rank; i++)
+        if (dims[i] > most[i]) return BAD_FILE("it is damaged: its shape is larger than the limit stored with it");
     for (int i = 0; i < rank; i++) shape->dims[i] = dims[i] > INT64_MAX ? INT64_MAX : (int64_t)dims[i];
     return shape_size(shape) ? WICK_OK : BAD_FILE("its shape, %s, is empty", SHAPE_TEXT(*shape));
 }

@@ -72,7 +72,7 @@ static wick_status describe_launches(profile *p, const trial *t, const double *s
 static wick_status measure(profile *p, trial *t, double duration) {
     size_t count = (size_t)t->plan->plan.launches.count + 1;
     p->timings = calloc(count, sizeof *p->timings);
-    p->report.launches = p->launches = calloc(count, sizeof *p->launches);
+    p->report.launches = p->launches = calloc(count, sizeof(const wick_timing *));
     double *seconds = calloc(count, sizeof *seconds);
     wick_status status = p->timings && p->launches && seconds ? WICK_OK : NO_MEMORY();
     if (!status) status = trial_time_step(t, duration, &p->step.seconds);

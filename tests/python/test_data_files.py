@@ -142,6 +142,13 @@ def test_other_and_damaged_files_are_refused(tmp_path):
         assert "HDF5 cannot read it" in message and message.count("\n") == 1
 
 
+def test_a_damaged_size_is_refused_before_it_is_filled_in(tmp_path):
+    path = write_hdf5(tmp_path / "data.h5", classes(), chunks=True)
+    shape, damaged = (np.array([rows, 3], "<u8").tobytes() for rows in [200, 200 + 2**20])
+    path.write_bytes(path.read_bytes().replace(shape, damaged, 1))
+    assert "'x': it is damaged" in run("train", describe(tmp_path, "cross_entropy"), "--data", path, code=1)
+
+
 def test_a_standardized_regression_predicts_raw_values(tmp_path):
     arrays, out = measurements(), tmp_path / "out.h5"
     data = write_hdf5(tmp_path / "data.h5", arrays)

@@ -20,7 +20,7 @@ static wick_status time_between(cuda_device *d, const plan *pl, const run_contex
 }
 
 wick_status time_step(cuda_device *d, const plan *pl, const run_context *run) {
-    CUevent *events = calloc((size_t)pl->launches.count + 1, sizeof *events);
+    CUevent *events = calloc((size_t)pl->launches.count + 1, sizeof(CUevent));
     if (!events) return NO_MEMORY();
     wick_status status = time_between(d, pl, run, events);
     for (int i = 0; i <= pl->launches.count && events[i]; i++) cuda.cuEventDestroy(events[i]);
