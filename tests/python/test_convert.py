@@ -73,7 +73,9 @@ def test_an_edited_checkpoint_is_imported():
     weights = weights_in("copy.h5")
     assert weights["head.bias"] == [1, 2, 3] and np.all(np.array(weights["conv.weight"][0]) == 0.5)
     with h5py.File("copy.h5") as file, h5py.File(OLD) as old:
-        assert json.loads(file["graph"][()]) == graph
+        sealed = json.loads(file["graph"][()])  # it spells out settings that are newer than the old file
+        for got, wanted in zip([sealed["train"], *sealed["layers"]], [graph["train"], *graph["layers"]], strict=True):
+            assert got.items() >= wanted.items()
         assert (file["training/moment2/head.weight"][:] == old["training/moment2/head.weight"][:]).all()
 
 

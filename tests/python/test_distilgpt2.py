@@ -1,5 +1,6 @@
 """The published distilgpt2 in models/distilgpt2.json, against the same network in PyTorch's functions."""
 
+import ctypes
 import json
 
 import numpy as np
@@ -10,6 +11,10 @@ import wick
 from torch.nn import functional
 
 torch.set_num_threads(1)  # more only wait for each other beside other tests
+# PyTorch would spend a third of the time on getting its large gradients' pages anew for each step.
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
 # "The quick brown fox jumps over the lazy dog." and "Hello, my name is John and I am a"
 TOKENS = np.array(
     [[464, 2068, 7586, 21831, 18045, 625, 262, 16931, 3290, 13], [15496, 11, 616, 1438, 318, 1757, 290, 314, 716, 257]]
