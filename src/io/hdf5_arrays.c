@@ -5,7 +5,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 /* The signature may follow a user block, whose size is a power of two from 512. */
 bool is_hdf5(bytes contents) {
@@ -39,13 +38,16 @@ static wick_status check_storage(hid_t dataset) {
 }
 
 static wick_status read_shape(hid_t dataset, wick_shape *shape) {
-    hsize_t dims[H5S_MAX_RANK];
+    hsize_t dims[H5S_MAX_RANK], most[H5S_MAX_RANK];
     hid_t extent = H5Dget_space(dataset);
-    int rank = H5Sget_simple_extent_dims(extent, dims, NULL);
+    int rank = H5Sget_simple_extent_dims(extent, dims, most);
     H5Sclose(extent);
     if (rank < 1) return BAD_FILE("it holds a single value or none, not samples");
     if (rank > WICK_MAX_RANK) return BAD_FILE("it has more than %d dimensions", WICK_MAX_RANK);
     shape->rank = rank;
+    /* HDF5 would fill in all that a damaged size claims. */
+    for (int i = 0; i < rank; i++)
+        if (dims[i] > most[i]) return BAD_FILE("it is damaged: its shape is larger than the limit stored with it");
     for (int i = 0; i < rank; i++) shape->dims[i] = dims[i] > INT64_MAX ? INT64_MAX : (int64_t)dims[i];
     return shape_size(shape) ? WICK_OK : BAD_FILE("its shape, %s, is empty", SHAPE_TEXT(*shape));
 }
@@ -68,7 +70,7 @@ static wick_status choose_type(hid_t stored, hid_t *native, wick_type *type) {
 /* A small file can claim any size for a compressed array. */
 static wick_status read_elements(hid_t dataset, hid_t native, wick_buffer *array) {
     int64_t count = shape_size(&array->shape), element = (int64_t)wick_type_size(array->type);
-    if (count > sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 2 / element)
+    if (count > (int64_t)memory_limit() / element)
         return FAIL(WICK_OUT_OF_MEMORY, "its shape, %s, is larger than half of this machine's memory",
                     SHAPE_TEXT(array->shape));
     void *elements = calloc((size_t)count, (size_t)element);
