@@ -184,7 +184,9 @@ conv_tiling tile_conv(const program *p, const op *o, const target *t) {
     for (int shrink = 0; shrink <= 9 && best.cost == INT64_MAX; shrink++)
         for (int i = 0; i < COUNT_OF(shapes); i++) {
             int64_t pixels = CONV_WARPS / shapes[i].warps_across * WARP_DOWN(shapes[i].shape) * 16 >> shrink;
-            if (pixels < q.pool[0] * q.pool[1] || (q.element == 8 && shapes[i].shape != WARP_2_BY_1)) continue;
+            if (pixels < q.pool[0] * q.pool[1] ||
+                WARP_DOWN(shapes[i].shape) * WARP_ACROSS(shapes[i].shape) > CONV_WARP_TILES(q.element))
+                continue;
             conv_tiling tried = try_shape(&q, shapes[i].shape, shapes[i].warps_across, pixels, o->transposed);
             if (tried.cost < best.cost) best = tried;
         }

@@ -19,6 +19,9 @@ typedef enum { WARP_4_BY_1, WARP_4_BY_2, WARP_2_BY_1, WARP_2_BY_2, WARP_2_BY_4 }
 #define WARP_DOWN(shape) ((shape) <= WARP_4_BY_2 ? 4 : 2)
 #define WARP_ACROSS(shape) ((shape) == WARP_2_BY_4 ? 4 : (shape) == WARP_2_BY_2 || (shape) == WARP_4_BY_2 ? 2 : 1)
 
+/* The most that leave a warp registers enough, by the bytes of an operand's element. */
+#define CONV_WARP_TILES(element) (16 / (element))
+
 typedef struct {
     int32_t source, result; /* extents */
     int32_t tile, tiles;    /* in each phase */

@@ -189,7 +189,9 @@ static void split_conv_gradients(program *p, op *first, int count, const target 
         const op *o = first + i;
         int64_t parts = smaller(value_of(p, o->in[0])->rows / window_pixels(&o->window, false), 8);
         if (target_is_gpu(t)) {
-            int64_t blocks = (int64_t)(2 * t->processors * (double)tilings[i].cost / total), tiles = tilings[i].tiles;
+            int at_once = wick_type_size(t->narrow) == 2 ? 2 : 1;
+            int64_t blocks = (int64_t)(at_once * t->processors * (double)tilings[i].cost / total),
+                    tiles = tilings[i].tiles;
             parts = divide_up(tiles, divide_up(tiles, larger(1, blocks / tilings[i].blocks_per_tile)));
         }
         for (int j = 0; j < 2 && o->out[j]; j++) value_of(p, o->out[j])->parts = parts;

@@ -107,7 +107,8 @@ template <class T, class Tile> DEVICE void step_among_streams(const Tile &tile, 
     if (step.kind == OP_ROW_NORM_SLOPE && is_usual_norm<T>(tile, step, 3 | 1 << SLOPE_ADDEND))
         return row_norm_slope_step<T, true>(tile, step);
     if (step.kind == OP_HEAD_DOTS) return head_dots_step<T>(tile, step);
-    rare_step<T>(tile, step);
+    // Around a call, registers would be spilled, and reading one back waits behind the copies of the weights.
+    plain_step<T>(tile, step);
 }
 
 // The first read of each line of the arguments is slow, so it had better not happen between two steps.
@@ -122,9 +123,9 @@ DEVICE void touch_arguments(const chain_args &args) {
     }
 }
 
-// With products, the bound leaves room on a multiprocessor for a block of the kernel before.
+// With resident weights, the bound leaves room on a multiprocessor for a block of the kernel before.
 template <class T, bool ON_CHIP, bool PRODUCTS, bool STREAMS = false>
-__global__ void __launch_bounds__(PRODUCTS ? MAX_CHAIN_THREADS + 128 : BLOCK_THREADS,
+__global__ void __launch_bounds__(PRODUCTS ? MAX_CHAIN_THREADS + (STREAMS ? 0 : 128) : BLOCK_THREADS,
                                   sizeof(T) == 8 || PRODUCTS ? 1 : 4)
     chain_kernel(const __grid_constant__ chain_args args) {
     __shared__ uint32_t samples[MAX_CHAIN_ROWS];

@@ -225,11 +225,13 @@ template <class T, warp_shape SHAPE> static kernel_choice choose_conv(bool trans
 kernel_choice conv_kernel_for(wick_type narrow, warp_shape shape, bool transposed) {
     return for_type(narrow, [&](auto type) {
         using T = decltype(type);
-        if constexpr (sizeof(T) < 8) { // float64 has the one shape
-            if (shape == WARP_4_BY_1) return choose_conv<T, WARP_4_BY_1>(transposed);
+        if constexpr (CONV_WARP_TILES(sizeof(T)) >= 8) {
             if (shape == WARP_4_BY_2) return choose_conv<T, WARP_4_BY_2>(transposed);
-            if (shape == WARP_2_BY_2) return choose_conv<T, WARP_2_BY_2>(transposed);
             if (shape == WARP_2_BY_4) return choose_conv<T, WARP_2_BY_4>(transposed);
+        }
+        if constexpr (CONV_WARP_TILES(sizeof(T)) >= 4) {
+            if (shape == WARP_4_BY_1) return choose_conv<T, WARP_4_BY_1>(transposed);
+            if (shape == WARP_2_BY_2) return choose_conv<T, WARP_2_BY_2>(transposed);
         }
         return choose_conv<T, WARP_2_BY_1>(transposed);
     });

@@ -77,7 +77,11 @@ template <class T, int DOWN = 1, int ACROSS = 1> struct WarpProduct {
 
     // Adds the products of 16 values of k.
     template <class A, class B> DEVICE void add(const A &a, const B &b, int k) {
-        if constexpr (HAS_TENSOR_CORES && sizeof(T) <= 4) {
+        if constexpr (HAS_TENSOR_CORES && sizeof(T) == 4 && DOWN * ACROSS <= 5) {
+            Fragments f[2];
+            UNROLLED_FOR (int i = 0; i < 2; i++) f[i].load(a, b, k + 8 * i);
+            multiply_split<2>(f);
+        } else if constexpr (HAS_TENSOR_CORES && sizeof(T) <= 4) {
             UNROLLED_FOR (int step = 0; step < 16; step += 32 / sizeof(T)) add_on_tensor_cores(a, b, k + step);
         } else {
             add_plainly(a, b, k);
@@ -137,25 +141,32 @@ template <class T, int DOWN = 1, int ACROSS = 1> struct WarpProduct {
     }
 
     DEVICE void multiply(Fragments &f) {
-        Fragment *left = f.left, *right = f.right;
-        if constexpr (sizeof(T) == 2) {
+        if constexpr (sizeof(T) == 4)
+            multiply_split<1>(&f);
+        else
             for_tiles([&](int m, int n, auto &tile) {
-                UNROLLED_FOR (int half = 0; half < 2; half++) mma<T>(&tile[4 * half], left[m], right[n], half);
+                UNROLLED_FOR (int half = 0; half < 2; half++) mma<T>(&tile[4 * half], f.left[m], f.right[n], half);
             });
-        } else {
-            // Three TF32 products make one in float32. They are summed outside the tensor core, which truncates.
-            Fragment left_low[DOWN], right_low[ACROSS];
-            UNROLLED_FOR (int m = 0; m < DOWN; m++) left_low[m] = split_off_low_bits(left[m]);
-            UNROLLED_FOR (int n = 0; n < ACROSS; n++) right_low[n] = split_off_low_bits(right[n]);
-            for_tiles([&](int m, int n, auto &tile) {
-                UNROLLED_FOR (int half = 0; half < 2; half++) {
-                    float part[4] = {};
-                    mma<T>(part, left_low[m], right[n], half);
-                    mma<T>(part, left[m], right_low[n], half);
-                    mma<T>(part, left[m], right[n], half);
-                    UNROLLED_FOR (int i = 0; i < 4; i++) tile[4 * half + i] += part[i];
-                }
-            });
+    }
+
+    // Three TF32 products make one in float32. They are summed outside the tensor core, which truncates; the small ones
+    // go first, where that costs nothing.
+    template <int STEPS> DEVICE void multiply_split(Fragments *f) {
+        Fragment left_low[STEPS][DOWN];
+        UNROLLED_FOR (int i = 0; i < STEPS * DOWN; i++)
+            left_low[i / DOWN][i % DOWN] = split_off_low_bits(f[i / DOWN].left[i % DOWN]);
+        UNROLLED_FOR (int n = 0; n < ACROSS; n++) {
+            Fragment right_low[STEPS];
+            UNROLLED_FOR (int i = 0; i < STEPS; i++) right_low[i] = split_off_low_bits(f[i].right[n]);
+            float parts[DOWN][8] = {};
+            auto for_halves = [&](auto visit) {
+                UNROLLED_FOR (int i = 0; i < STEPS * DOWN * 2; i++)
+                    visit(i / (DOWN * 2), i / 2 % DOWN, i % 2, parts[i / 2 % DOWN] + i % 2 * 4);
+            };
+            for_halves([&](int i, int m, int half, float *part) { mma<T>(part, left_low[i][m], f[i].right[n], half); });
+            for_halves([&](int i, int m, int half, float *part) { mma<T>(part, f[i].left[m], right_low[i], half); });
+            for_halves([&](int i, int m, int half, float *part) { mma<T>(part, f[i].left[m], f[i].right[n], half); });
+            UNROLLED_FOR (int i = 0; i < DOWN * 8; i++) sums[i / 8][n][i % 8] += parts[i / 8][i % 8];
         }
     }
 };
