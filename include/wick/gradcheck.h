@@ -20,7 +20,10 @@ typedef struct wick_gradcheck_options {
 
 /* Checks float64 gradients on the CPU against finite differences, then the gradients of the fused training step, on the
  * model's device and in its precision, against those. A mismatch is WICK_CHECK_FAILED. With NULL data it draws a
- * random batch. The model does not change. */
+ * random batch. The model does not change.
+ *
+ * A parameter whose gradient is partly stopped or detached cannot agree with finite differences. It skips them, and
+ * its difference_limit is Inf. */
 WICK_API wick_status wick_gradcheck_sized(wick_model *model, const wick_data *data,
                                           const wick_gradcheck_options *options, size_t size);
 static inline wick_status wick_gradcheck(wick_model *model, const wick_data *data,

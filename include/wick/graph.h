@@ -41,4 +41,19 @@ WICK_API wick_node wick_minimize(wick_graph *graph, wick_node node, double weigh
  * Returns the counterpart of `to`. */
 WICK_API wick_node wick_reapply(wick_graph *graph, wick_node from, wick_node to, wick_node input);
 
+typedef struct wick_reuse_options {
+    bool detach; /* no gradient reaches the weights through this use, as a policy's loss must not train its critic */
+    /* Above 0, this use has untrained copies of the weights, as a target network does. They start equal, and after
+     * each update move this share of the way to the weights. */
+    double trail;
+} wick_reuse_options;
+
+/* wick_reapply with options. They do not cover what those layers read from the side, such as a wick_parameter. */
+WICK_API wick_node wick_reuse_sized(wick_graph *graph, wick_node from, wick_node to, wick_node input,
+                                    const wick_reuse_options *options, size_t size);
+static inline wick_node wick_reuse(wick_graph *graph, wick_node from, wick_node to, wick_node input,
+                                   const wick_reuse_options *options) {
+    return wick_reuse_sized(graph, from, to, input, options, sizeof *options);
+}
+
 #endif

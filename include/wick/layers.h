@@ -67,16 +67,23 @@ WICK_API wick_node wick_relu(wick_graph *graph, wick_node x);
 WICK_API wick_node wick_leaky_relu(wick_graph *graph, wick_node x, double slope); /* slope >= 0 */
 WICK_API wick_node wick_sigmoid(wick_graph *graph, wick_node x);
 WICK_API wick_node wick_tanh(wick_graph *graph, wick_node x);
-WICK_API wick_node wick_swish(wick_graph *graph, wick_node x);     /* x * sigmoid(x), also called SiLU */
-WICK_API wick_node wick_gelu(wick_graph *graph, wick_node x);      /* exact */
-WICK_API wick_node wick_gelu_tanh(wick_graph *graph, wick_node x); /* the tanh approximation */
-WICK_API wick_node wick_softmax(wick_graph *graph, wick_node x);   /* along the last axis */
+WICK_API wick_node wick_swish(wick_graph *graph, wick_node x);                  /* x * sigmoid(x), also called SiLU */
+WICK_API wick_node wick_gelu(wick_graph *graph, wick_node x);                   /* exact */
+WICK_API wick_node wick_gelu_tanh(wick_graph *graph, wick_node x);              /* the tanh approximation */
+WICK_API wick_node wick_softmax(wick_graph *graph, wick_node x);                /* along the last axis */
+WICK_API wick_node wick_softplus(wick_graph *graph, wick_node x);               /* log(1 + exp(x)) */
+WICK_API wick_node wick_elu(wick_graph *graph, wick_node x, double alpha);      /* alpha >= 0; PyTorch's default is 1 */
+WICK_API wick_node wick_sine(wick_graph *graph, wick_node x, double frequency); /* sin(frequency * x) */
+
+/* Replaces each value along the last axis with sin(2^i * pi * x) and cos(2^i * pi * x) for i from 0, in 1 to 24
+ * octaves. */
+WICK_API wick_node wick_frequencies(wick_graph *graph, wick_node x, int64_t octaves);
 
 WICK_API wick_node wick_flatten(wick_graph *graph, wick_node x);
 /* One dimension may be WICK_VARIABLE; it takes what is left. */
 WICK_API wick_node wick_reshape(wick_graph *graph, wick_node x, wick_shape shape);
 
-/* Element by element, on equal shapes. */
+/* Element by element, on shapes that broadcast. wick/general.h has more of these. */
 WICK_API wick_node wick_add(wick_graph *graph, wick_node a, wick_node b);
 WICK_API wick_node wick_multiply(wick_graph *graph, wick_node a, wick_node b);
 
@@ -98,11 +105,18 @@ typedef struct wick_loss_options {
     const char *name;
     bool ignores; /* cross-entropy: the mean leaves out the vectors whose label is `ignore`; with none left it is 0 */
     int64_t ignore;
+    double smoothing; /* cross-entropy: the share of each target that is spread over all classes */
+    double delta;     /* Huber: where it turns from a square into a line; default 1 */
+    /* A factor for each sample's loss, or for each vector's. The mean's divisor stays as it is. */
+    wick_node sample_weights;
+    /* Cross-entropy: a factor for each class, such as a wick_constant. With labels, the mean's divisor is the sum of
+     * their classes' factors. */
+    wick_node class_weights;
 } wick_loss_options;
 
 /* A loss node holds one value for each vector along the last axis, and training minimizes their mean. */
 
-/* Softmax cross-entropy of raw scores against wick_labels. */
+/* Softmax cross-entropy of raw scores against wick_labels, or against any node of probabilities. */
 WICK_API wick_node wick_cross_entropy_sized(wick_graph *graph, wick_node logits, wick_node labels,
                                             const wick_loss_options *options, size_t size);
 static inline wick_node wick_cross_entropy(wick_graph *graph, wick_node logits, wick_node labels,
@@ -116,6 +130,30 @@ WICK_API wick_node wick_mse_sized(wick_graph *graph, wick_node prediction, wick_
 static inline wick_node wick_mse(wick_graph *graph, wick_node prediction, wick_node target,
                                  const wick_loss_options *options) {
     return wick_mse_sized(graph, prediction, target, options, sizeof *options);
+}
+
+/* Mean absolute error. */
+WICK_API wick_node wick_l1_sized(wick_graph *graph, wick_node prediction, wick_node target,
+                                 const wick_loss_options *options, size_t size);
+static inline wick_node wick_l1(wick_graph *graph, wick_node prediction, wick_node target,
+                                const wick_loss_options *options) {
+    return wick_l1_sized(graph, prediction, target, options, sizeof *options);
+}
+
+/* Half the squared error up to `delta`, and a straight line beyond. */
+WICK_API wick_node wick_huber_sized(wick_graph *graph, wick_node prediction, wick_node target,
+                                    const wick_loss_options *options, size_t size);
+static inline wick_node wick_huber(wick_graph *graph, wick_node prediction, wick_node target,
+                                   const wick_loss_options *options) {
+    return wick_huber_sized(graph, prediction, target, options, sizeof *options);
+}
+
+/* Of raw scores, before any sigmoid, against probabilities. */
+WICK_API wick_node wick_binary_cross_entropy_sized(wick_graph *graph, wick_node prediction, wick_node target,
+                                                   const wick_loss_options *options, size_t size);
+static inline wick_node wick_binary_cross_entropy(wick_graph *graph, wick_node prediction, wick_node target,
+                                                  const wick_loss_options *options) {
+    return wick_binary_cross_entropy_sized(graph, prediction, target, options, sizeof *options);
 }
 
 #endif

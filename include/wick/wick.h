@@ -14,6 +14,7 @@
 #include <wick/base.h>
 #include <wick/checkpoint.h>
 #include <wick/data.h>
+#include <wick/general.h>
 #include <wick/gradcheck.h>
 #include <wick/graph.h>
 #include <wick/image_layers.h>

@@ -9,11 +9,16 @@
     X(TANH, OUTPUT)       \
     X(SWISH, INPUT)       \
     X(GELU, INPUT)        \
-    X(GELU_TANH, INPUT)
+    X(GELU_TANH, INPUT)   \
+    X(SINE, INPUT)        \
+    X(SOFTPLUS, INPUT)    \
+    X(ELU, OUTPUT)        \
+    X(ABS, INPUT)         \
+    X(CLAMP, INPUT)
 
 /* clang-format off */
 #define ARITHMETIC(X) \
-    X(COPY) X(AFFINE) X(ADD) X(SUBTRACT) X(MULTIPLY) X(DIVIDE)
+    X(COPY) X(AFFINE) X(ADD) X(SUBTRACT) X(MULTIPLY) X(DIVIDE) X(MIN) X(MAX) X(STEP) X(SQRT) X(EXP) X(LOG) X(DETACH)
 /* clang-format on */
 
 typedef enum {
@@ -26,6 +31,13 @@ typedef enum {
 } function;
 
 /* What OP_POINT_LOSS averages along a row. */
-typedef enum { LOSS_IDENTITY, LOSS_SQUARED_ERROR } point_loss;
+typedef enum {
+    LOSS_IDENTITY,
+    LOSS_SQUARED_ERROR,
+    LOSS_ABSOLUTE_ERROR,
+    LOSS_HUBER,
+    LOSS_BINARY,       /* cross-entropy of a logit */
+    LOSS_BINARY_TARGET /* the same, with the slope for the target */
+} point_loss;
 
 typedef enum { RANDOM_UNIFORM, RANDOM_NORMAL } distribution;

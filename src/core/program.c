@@ -35,6 +35,12 @@ const char *op_name(const op *o) {
                                         [OP_MASK] = "mask",
                                         [OP_ROTARY] = "rotary",
                                         [OP_HEAD_DOTS] = "head_dots",
+                                        [OP_ALONG_COLUMNS] = "along_columns",
+                                        [OP_ALONG_ROWS] = "along_rows",
+                                        [OP_TRANSPOSE] = "transpose",
+                                        [OP_MATMUL] = "matmul",
+                                        [OP_PICK] = "pick",
+                                        [OP_OCTAVES] = "octaves",
                                         [OP_ROW_NORM] = "row_norm",
                                         [OP_ROW_NORM_SLOPE] = "row_norm_slope",
                                         [OP_SAMPLE] = "sample",
@@ -150,6 +156,42 @@ value_id program_positions(program *p, int64_t rows, int64_t length, int64_t off
 value_id program_gather(program *p, value_id table, value_id indices, int node) {
     value_id found = program_value(p, value_of(p, indices)->rows, value_of(p, table)->cols);
     return program_emit(p, (op){OP_GATHER, {indices, table}, {found}, .index = node});
+}
+
+value_id program_affine(program *p, value_id x, double scale, double shift) {
+    return program_map_with(p, FN_AFFINE, x, 0, scale, shift);
+}
+
+value_id program_filled_like(program *p, value_id x, double number) {
+    return program_emit(p, (op){OP_RANDOM, .out = {program_value_like(p, x)}, .scalar = {number}});
+}
+
+value_id program_along(program *p, value_id x, along_kind kind, axis_form axis) {
+    int64_t rows = value_of(p, x)->rows, cols = value_of(p, x)->cols;
+    op o = axis.inner ? (op){OP_ALONG_ROWS, {0, x}, .out = {program_value(p, rows / axis.from * axis.to, cols)}}
+                      : (op){OP_ALONG_COLUMNS, {x}, .out = {program_value(p, rows, axis.to)}};
+    o.variant = (int)kind;
+    o.axis = axis;
+    return program_emit(p, o);
+}
+
+value_id program_transpose(program *p, value_id x, swap_form swap, int64_t cols) {
+    value_id result = program_value(p, value_of(p, x)->rows * value_of(p, x)->cols / cols, cols);
+    return program_emit(p, (op){OP_TRANSPOSE, {0, x}, {result}, .swap = swap});
+}
+
+value_id program_transpose_each(program *p, value_id x, int64_t rows) {
+    return program_transpose(p, x, (swap_form){(int32_t)rows, 1, (int32_t)value_of(p, x)->cols, 1}, rows);
+}
+
+value_id program_matmul(program *p, value_id left, value_id right, int64_t rows) {
+    value_id result = program_value(p, value_of(p, left)->rows, value_of(p, right)->cols);
+    return program_emit(p, (op){OP_MATMUL, {left, right}, {result}, .index = (int)rows});
+}
+
+value_id program_keep_exact(program *p, value_id x) {
+    value_of(p, x)->type_is_fixed = true;
+    return x;
 }
 
 value_id program_column_sums(program *p, value_id x) {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "core/attention.h"
+#include "core/axes.h"
 #include "core/basics.h"
 #include "core/controls.h"
 #include "core/functions.h"
@@ -69,6 +70,14 @@ typedef enum {
     OP_ROTARY, /* out0 = in0, with heads of `index` in its first `variant` columns turned by the positions in1, or
                 * back if `transposed`; scalar0 is the logarithm of the base */
     OP_HEAD_DOTS,      /* out0 = the sums of in0 * in1 over each `index` columns */
+    OP_ALONG_COLUMNS,  /* out0 = the along_kind `variant` of in0 along the last `axis` */
+    OP_ALONG_ROWS,     /* the same of in1, along another */
+    OP_TRANSPOSE,      /* out0 = in1 with the axes of `swap` swapped */
+    OP_MATMUL,         /* out0 = in0 * in1, which holds one matrix for each `index` rows of in0 */
+    OP_PICK,           /* out0 = the column of in1 that in0 names; `transposed`: in1 in that column, and zeros. A label
+                        * outside gives 0 or, with `variant`, a fault of node `index` */
+    OP_OCTAVES,        /* out0 = `index` octave_angles of each column of in0, with the phase scalar0; `transposed`: the
+                        * sums of as many octave_terms */
     OP_ROW_NORM,       /* out0 = in0 standardised with epsilon scalar0, about its mean if `variant`, * [in2] + [in3];
                         * out1 = that mean and the inverse deviation */
     OP_ROW_NORM_SLOPE, /* out0 = the gradient of such an op's input in1 from its result's in0, its weight [in2] and its
@@ -80,7 +89,7 @@ typedef enum {
     /* Losses: [out1] = each row's loss; [out0] = the gradient for in0, times scalar0 and the row's [in2], / [in3]. */
     OP_CROSS_ENTROPY, /* of logits in0 and labels in1, for node `index`; [out2] = 1 where the label scores highest.
                        * With `variant`, rows whose label is scalar1 give 0 throughout */
-    OP_POINT_LOSS,    /* the row's mean of the point_loss `variant` of in0 and [in1] */
+    OP_POINT_LOSS,    /* the row's mean of the point_loss `variant` of in0, [in1] and scalar1 */
     /* [out1] = in0 * in1 + [in2], and out0 = the function `variant` of that and [in3].
      * in1 is (inner, cols), or (cols, inner) with `transposed`. */
     OP_PRODUCT,
@@ -169,6 +178,8 @@ typedef struct {
     double scalar[2];
     window window;
     attention_form attention;
+    axis_form axis;
+    swap_form swap;
     dropping drop; /* fused into the end of an OP_CONV that pools */
 } op;
 
@@ -201,10 +212,12 @@ static inline bool op_multiplies(const op *o, int index) {
                          o->kind == OP_CONV_OUTER || o->kind == OP_ATTENTION);
 }
 
+static inline bool op_mixes_rows(const op *o) { return o->kind >= OP_ALONG_ROWS && o->kind <= OP_MATMUL; }
+
 /* Whether a row op reaches other rows than its own in an operand, which then stays in memory. Outputs count from
  * ROW_OP_INPUTS. */
 static inline bool op_reaches_across(const op *o, int operand) {
-    if (o->kind == OP_GATHER || o->kind == OP_MASK) return operand == 1;
+    if (o->kind == OP_GATHER || o->kind == OP_MASK || op_mixes_rows(o)) return operand == 1;
     return o->kind == OP_PLACE ? operand == ROW_OP_INPUTS : o->kind == OP_ROW_NORM_SLOPE && operand > ROW_OP_INPUTS;
 }
 
@@ -230,6 +243,19 @@ value_id program_columns(program *p, value_id a, value_id b, int64_t first, int6
 /* Each row's position in its sample of `length` rows, plus `offset` and, if it `follows_clock`, the clock's. */
 value_id program_positions(program *p, int64_t rows, int64_t length, int64_t offset, bool follows_clock);
 value_id program_gather(program *p, value_id table, value_id indices, int node);
+/* x times scale, plus shift. */
+value_id program_affine(program *p, value_id x, double scale, double shift);
+/* A value of x's size that is `number` throughout. */
+value_id program_filled_like(program *p, value_id x, double number);
+/* With an axis.inner of 0, along the columns. */
+value_id program_along(program *p, value_id x, along_kind kind, axis_form axis);
+value_id program_transpose(program *p, value_id x, swap_form swap, int64_t cols);
+/* Transposes each of the matrices of `rows` rows that x holds. */
+value_id program_transpose_each(program *p, value_id x, int64_t rows);
+/* `right` holds one matrix for each `rows` rows of `left`. */
+value_id program_matmul(program *p, value_id left, value_id right, int64_t rows);
+/* Keeps a value in full precision, and returns it. */
+value_id program_keep_exact(program *p, value_id x);
 /* One row that holds the sums of x's columns. */
 value_id program_column_sums(program *p, value_id x);
 

@@ -57,6 +57,12 @@ wick_status shape_check(const wick_shape *shape) {
     return WICK_OK;
 }
 
+wick_shape shape_of_rank(const wick_shape *shape, int64_t rank) {
+    wick_shape result = *shape;
+    while (result.rank < rank) result = shape_with_batch(&result, 1);
+    return result;
+}
+
 wick_shape shape_without_batch(const wick_shape *shape) {
     wick_shape sample = {.rank = shape->rank - 1};
     memcpy(sample.dims, shape->dims + 1, (size_t)sample.rank * sizeof *sample.dims);

@@ -27,6 +27,8 @@ bool shape_fits(const wick_shape *given, const wick_shape *wanted);
 /* Refuses a node's shape that is empty or beyond the limits. */
 wick_status shape_check(const wick_shape *shape);
 
+/* With dimensions of 1 in front, up to at least this rank. */
+wick_shape shape_of_rank(const wick_shape *shape, int64_t rank);
 wick_shape shape_without_batch(const wick_shape *shape);
 wick_shape shape_with_batch(const wick_shape *shape, int64_t batch);
 

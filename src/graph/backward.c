@@ -1,6 +1,7 @@
 #include "graph/backward.h"
 
 #include "core/error.h"
+#include "graph/slopes.h"
 
 #include <stdlib.h>
 
@@ -17,41 +18,17 @@ void backward_end(backward_walk *walk) {
 
 void backward_add(backward_walk *walk, value_id x, value_id gradient) {
     program *p = walk->program;
-    if (!x) return;
+    if (!x || !gradient) return;
     if (value_of(p, x)->rows != value_of(p, gradient)->rows) gradient = program_column_sums(p, gradient);
-    if (value_of(p, x)->space == SPACE_WEIGHTS)
-        p->failed |= !LIST_PUSH(walk->terms, (gradient_term){x, gradient});
-    else
+    if (value_of(p, x)->space != SPACE_WEIGHTS) {
         walk->of[x].sum = walk->of[x].sum ? program_map(p, FN_ADD, gradient, walk->of[x].sum) : gradient;
+        return;
+    }
+    if (!value_of(p, gradient)->type_is_fixed) gradient = program_keep_exact(p, program_map(p, FN_COPY, gradient, 0));
+    p->failed |= !LIST_PUSH(walk->terms, (gradient_term){x, gradient});
 }
 
 static bool wants(const backward_walk *walk, value_id x) { return walk->of[x].wanted; }
-
-static value_id negated(program *p, value_id x) { return program_map_with(p, FN_AFFINE, x, 0, -1, 0); }
-
-static value_id first_operand_gradient(program *p, const op *o, value_id gradient) {
-    const value_id INPUT = o->in[0], OUTPUT = o->out[0];
-    switch ((function)o->variant) {
-#define X(name, source) \
-    case FN_##name: return program_map_with(p, FN_##name##_SLOPE, gradient, source, o->scalar[0], o->scalar[1]);
-        ACTIVATIONS(X)
-#undef X
-    case FN_AFFINE: return program_map_with(p, FN_AFFINE, gradient, 0, o->scalar[0], 0);
-    case FN_MULTIPLY:
-    case FN_DIVIDE: return program_map(p, (function)o->variant, gradient, o->in[1]);
-    default: return gradient;
-    }
-}
-
-static value_id second_operand_gradient(program *p, const op *o, value_id gradient) {
-    switch ((function)o->variant) {
-    case FN_SUBTRACT: return negated(p, gradient);
-    case FN_MULTIPLY: return program_map(p, FN_MULTIPLY, gradient, o->in[0]);
-    case FN_DIVIDE:
-        return negated(p, program_map(p, FN_DIVIDE, program_map(p, FN_MULTIPLY, gradient, o->out[0]), o->in[1]));
-    default: return gradient;
-    }
-}
 
 /* `outer` has its operands, and sums the gradient's columns on the way if `gives_bias`. */
 static void back_to_parameters(backward_walk *walk, const op *o, value_id gradient, op outer, bool gives_bias) {
@@ -68,7 +45,9 @@ static void back_to_parameters(backward_walk *walk, const op *o, value_id gradie
 static void back_through_product(backward_walk *walk, const op *o, value_id gradient) {
     program *p = walk->program;
     value_id x = o->in[0], weights = o->in[1];
-    back_to_parameters(walk, o, gradient, (op){OP_OUTER, .in = {gradient, x}}, true);
+    back_to_parameters(walk, o, gradient,
+                       (op){OP_OUTER, .in = {o->transposed ? gradient : x, o->transposed ? x : gradient}},
+                       o->transposed);
     if (wants(walk, x)) {
         op product = {OP_PRODUCT, {gradient, weights}, {program_value_like(p, x)}, .transposed = !o->transposed};
         backward_add(walk, x, program_emit(p, product));
@@ -184,7 +163,72 @@ static void back_through_loss(backward_walk *walk, const op *o, value_id row_gra
     if (slope.in[3]) slope.scalar[0] *= (double)op_rows(p, o); /* the mean is over the rows that count */
     value_id gradient = program_emit(p, slope);
     if (wants(walk, o->in[0])) backward_add(walk, o->in[0], gradient);
-    if (wants(walk, o->in[1])) backward_add(walk, o->in[1], negated(p, gradient));
+    if (!wants(walk, o->in[1])) return;
+    if (o->variant == LOSS_BINARY) {
+        slope.variant = LOSS_BINARY_TARGET;
+        slope.out[0] = program_value_like(p, o->in[1]);
+    }
+    backward_add(walk, o->in[1],
+                 o->variant == LOSS_BINARY ? program_emit(p, slope) : program_affine(p, gradient, -1, 0));
+}
+
+/* The kernel for column sums shares a long batch out among blocks. */
+static value_id sum_over_batch(program *p, value_id gradient, value_id x, int64_t batch) {
+    int64_t rows = value_of(p, x)->rows, cols = value_of(p, x)->cols;
+    value_id sums = program_column_sums(p, program_reshape(p, gradient, batch, rows * cols));
+    /* The planner may put a sum off or split it, which it could not with a view of it. */
+    return rows == 1 ? sums : program_reshape(p, program_map(p, FN_COPY, sums, 0), rows, cols);
+}
+
+static value_id along_gradient(program *p, const op *o, value_id x, value_id gradient) {
+    axis_form back = {o->axis.to, o->axis.from, o->axis.inner, -o->axis.first};
+    switch ((along_kind)o->variant) {
+    case ALONG_SLICE: return program_along(p, gradient, ALONG_SLICE, back);
+    case ALONG_REPEAT: return program_along(p, gradient, ALONG_SUM, back);
+    case ALONG_BATCH: return sum_over_batch(p, gradient, x, o->axis.to);
+    case ALONG_SUM: return program_along(p, gradient, ALONG_REPEAT, back);
+    case ALONG_MAX: break;
+    }
+    /* Places that tie share the gradient equally. */
+    value_id peaks = program_keep_exact(p, program_along(p, o->out[0], ALONG_REPEAT, back));
+    value_id ties = program_map(p, FN_STEP, x, peaks);
+    value_id share = program_map(p, FN_DIVIDE, gradient, program_along(p, ties, ALONG_SUM, o->axis));
+    return program_map(p, FN_MULTIPLY, program_along(p, share, ALONG_REPEAT, back), ties);
+}
+
+static void back_through_matmul(backward_walk *walk, const op *o, value_id gradient) {
+    program *p = walk->program;
+    value_id left = o->in[0], right = o->in[1];
+    int64_t inner = value_of(p, left)->cols;
+    if (wants(walk, left))
+        backward_add(walk, left, program_matmul(p, gradient, program_transpose_each(p, right, inner), o->index));
+    if (wants(walk, right))
+        backward_add(walk, right, program_matmul(p, program_transpose_each(p, left, o->index), gradient, inner));
+}
+
+/* Picks and octaves are linear in one operand. */
+static void back_transposed(backward_walk *walk, const op *o, int operand, value_id gradient) {
+    op back = {o->kind,
+               {o->in[0]},
+               {program_value_like(walk->program, o->in[operand])},
+               .index = o->index,
+               .transposed = !o->transposed};
+    back.in[operand] = gradient;
+    backward_add(walk, o->in[operand], program_emit(walk->program, back));
+}
+
+static void back_through_columns(backward_walk *walk, const op *o, value_id gradient) {
+    program *p = walk->program;
+    int32_t width = (int32_t)value_of(p, gradient)->cols, first = -o->index;
+    for (int i = 0; i < 2; i++) {
+        int32_t cols = (int32_t)value_of(p, o->in[i])->cols;
+        if (wants(walk, o->in[i]))
+            backward_add(walk, o->in[i],
+                         first >= 0 && first + cols <= width
+                             ? program_columns(p, gradient, 0, first, cols)
+                             : program_along(p, gradient, ALONG_SLICE, (axis_form){width, cols, 0, first}));
+        first += cols;
+    }
 }
 
 static void back_through(backward_walk *walk, const op *o, value_id gradient) {
@@ -206,10 +250,17 @@ static void back_through(backward_walk *walk, const op *o, value_id gradient) {
     case OP_SHIFT: back_in_reverse(walk, o, gradient); break;
     case OP_CONV: back_through_conv(walk, o, gradient); break;
     case OP_NORMALIZE: back_through_norm(walk, o, gradient); break;
-    case OP_COLUMNS:
-        if (wants(walk, a)) backward_add(walk, a, program_columns(p, gradient, 0, 0, cols));
-        if (wants(walk, b)) backward_add(walk, b, program_columns(p, gradient, 0, cols, value_of(p, b)->cols));
+    case OP_COLUMNS: back_through_columns(walk, o, gradient); break;
+    case OP_ALONG_COLUMNS: backward_add(walk, a, along_gradient(p, o, a, gradient)); break;
+    case OP_ALONG_ROWS: backward_add(walk, b, along_gradient(p, o, b, gradient)); break;
+    case OP_TRANSPOSE: {
+        swap_form back = {o->swap.second, o->swap.between, o->swap.first, o->swap.inner};
+        backward_add(walk, b, program_transpose(p, gradient, back, value_of(p, b)->cols));
         break;
+    }
+    case OP_MATMUL: back_through_matmul(walk, o, gradient); break;
+    case OP_PICK: back_transposed(walk, o, 1, gradient); break;
+    case OP_OCTAVES: back_transposed(walk, o, 0, gradient); break;
     case OP_SOFTMAX:
         backward_add(walk, a,
                      program_emit(p, (op){OP_SOFTMAX_SLOPE, {gradient, o->out[0]}, .out = {program_value_like(p, a)}}));
@@ -221,6 +272,7 @@ static void back_through(backward_walk *walk, const op *o, value_id gradient) {
 }
 
 static bool reads_wanted(const backward_walk *walk, const op *o) {
+    if (o->kind == OP_MAP && (o->variant == FN_DETACH || o->variant == FN_STEP)) return false;
     for (int i = 0; i < OP_INPUTS; i++)
         if (wants(walk, o->in[i])) return true;
     return false;
@@ -243,4 +295,27 @@ void backward_run(backward_walk *walk) {
             back_through(walk, &o, walk->of[o.out[0]].sum);
         }
     }
+}
+
+static bool loads_reals(const program *p, const op *o, int buffer) {
+    return o->kind == OP_LOAD && o->index == buffer && value_of(p, o->out[0])->type != WICK_INT32;
+}
+
+void backward_want_input(backward_walk *walk, int buffer) {
+    FOR_EACH (o, walk->program->ops)
+        if (loads_reals(walk->program, o, buffer)) backward_want(walk, o->out[0]);
+}
+
+value_id backward_input_gradient(backward_walk *walk, int buffer) {
+    program *p = walk->program;
+    value_id sum = 0;
+    for (int index = 0; index < walk->op_count; index++) {
+        const op *o = &p->ops.items[index];
+        value_id part = loads_reals(p, o, buffer) ? walk->of[o->out[0]].sum : 0;
+        if (part && sum)
+            sum = program_map(p, FN_ADD, sum, program_reshape(p, part, value_of(p, sum)->rows, value_of(p, sum)->cols));
+        else if (part)
+            sum = part;
+    }
+    return sum;
 }

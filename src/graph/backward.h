@@ -34,3 +34,7 @@ static inline void backward_add_loss(backward_walk *walk, value_id rows, double 
 /* Afterwards `terms` holds the gradients of the wanted weights, and of[x].sum that of any other wanted x, or 0 where
  * nothing depends on it. */
 void backward_run(backward_walk *walk);
+
+/* An input may have been loaded in several shapes. Its gradient has one of them, or is 0 if nothing depends on it. */
+void backward_want_input(backward_walk *walk, int buffer);
+value_id backward_input_gradient(backward_walk *walk, int buffer);

@@ -32,7 +32,7 @@ static wick_status read_node_names(const wick_graph *graph, const json_t *names,
 
 static wick_status add_layer_from(wick_graph *graph, const layer_type *type, json_t *entry, wick_node previous,
                                   void *config) {
-    static const char *const common_keys[] = {"type", "name", "from", "share", "loss_weight", NULL};
+    static const char *const common_keys[] = {"type", "name", "from", "share", "detach", "trail", "loss_weight", NULL};
     fields_set_fallbacks(type->fields, config);
     TRY(fields_from_json(type->fields, entry, common_keys, config));
     json_t *name = json_object_get(entry, "name"), *from = json_object_get(entry, "from"),
@@ -40,15 +40,19 @@ static wick_status add_layer_from(wick_graph *graph, const layer_type *type, jso
     if (name && !json_is_string(name)) return REFUSE("name: expected text in quotes");
     if (weight && !json_is_number(weight)) return REFUSE("loss_weight: expected a number");
 
-    wick_node inputs[MAX_NODE_INPUTS] = {previous}, owner = {0};
+    wick_node inputs[MAX_NODE_INPUTS] = {previous};
+    json_t *detach = json_object_get(entry, "detach"), *trail = json_object_get(entry, "trail");
+    if (detach && !json_is_boolean(detach)) return REFUSE("detach: expected true or false");
+    if (trail && !json_is_number(trail)) return REFUSE("trail: expected a number");
+    sharing shares = {.detach = json_is_true(detach), .trail = json_number_value(trail)};
     int count = type->max_inputs ? 1 : 0;
     if (count && !graph->nodes.count) return REFUSE("there is nothing for it to read; give the model an \"input\"");
     wick_status status = from ? read_node_names(graph, from, inputs, &count) : WICK_OK;
     if (status) return FAIL_WITHIN(status, "from");
-    status = share ? read_node_name(graph, share, &owner) : WICK_OK;
+    status = share ? read_node_name(graph, share, &shares.with) : WICK_OK;
     if (status) return FAIL_WITHIN(status, "share");
 
-    wick_node added = graph_add_sharing(graph, type, config, inputs, count, json_string_value(name), owner.id - 1);
+    wick_node added = graph_add_sharing(graph, type, config, inputs, count, json_string_value(name), shares);
     if (weight || type->role == ROLE_LOSS) wick_minimize(graph, added, weight ? json_number_value(weight) : 1);
     return graph_status(graph);
 }
@@ -86,6 +90,9 @@ static wick_status read_residual(wick_graph *graph, json_t *entry, wick_node *fl
     wick_node skipped = *flow;
     if (shortcut) TRY(read_layers(graph, shortcut, "shortcut", &skipped, depth));
     TRY(read_layers(graph, json_object_get(entry, "layers"), "layers", flow, depth));
+    if (!graph_has_node(graph, *flow) || !graph_has_node(graph, skipped)) return graph_status(graph);
+    wick_shape shapes[] = {node_at(graph, flow->id - 1)->shape, node_at(graph, skipped.id - 1)->shape}, sum;
+    TRY(infer_same_shape(&(layer_query){.inputs = shapes, .input_count = 2}, &sum)); /* a sum would broadcast */
     *flow = wick_add(graph, *flow, skipped);
     if (name) wick_name(graph, *flow, json_string_value(name));
     return graph_status(graph);
@@ -239,12 +246,15 @@ static bool write_names(const wick_graph *graph, const int *nodes, int count, js
 }
 
 static bool write_layer(const wick_graph *graph, const node *n, json_t *layers) {
-    const node *owner = node_at(graph, n->owner);
+    const sharing *shares = &n->shares;
     json_t *entry = json_pack("{ss ss}", "type", n->type->name, "name", n->name);
     bool has_weight = n->loss_weight != 0 || n->type->role == ROLE_LOSS;
     return !json_array_append_new(layers, entry) && fields_to_json(n->type->fields, n->config, entry) &&
            (!n->input_count || write_names(graph, n->inputs, n->input_count, entry, "from")) &&
-           (owner == n || !json_object_set_new(entry, "share", json_string(owner->name))) &&
+           (!shares->with.id ||
+            !json_object_set_new(entry, "share", json_string(node_at(graph, shares->with.id - 1)->name))) &&
+           (!shares->detach || !json_object_set_new(entry, "detach", json_true())) &&
+           (shares->trail == 0 || !json_object_set_new(entry, "trail", json_real(shares->trail))) &&
            (!has_weight || !json_object_set_new(entry, "loss_weight", json_real(n->loss_weight)));
 }
 

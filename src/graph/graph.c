@@ -1,5 +1,7 @@
 #include "graph/graph.h"
 
+#include "core/options.h"
+
 #include <float.h>
 #include <math.h>
 #include <stdio.h>
@@ -108,6 +110,22 @@ wick_status infer_same_shape(const layer_query *query, wick_shape *output) {
     return WICK_OK;
 }
 
+wick_status infer_broadcast(const layer_query *query, wick_shape *output) {
+    *output = query->inputs[0];
+    for (const wick_shape *input = query->inputs + 1; input < query->inputs + query->input_count; input++) {
+        wick_shape joined = shape_of_rank(output, input->rank), other = shape_of_rank(input, output->rank);
+        for (int i = 0; i < joined.rank; i++) {
+            int64_t own = joined.dims[i], theirs = other.dims[i];
+            if (own > 1 && theirs > 1 && own != theirs)
+                return REFUSE("the shapes %s and %s differ and do not broadcast", SHAPE_TEXT(*output),
+                              SHAPE_TEXT(*input));
+            if (own == 1 || theirs > 1) joined.dims[i] = theirs;
+        }
+        *output = joined;
+    }
+    return WICK_OK;
+}
+
 wick_shape loss_shape(const wick_shape *prediction) {
     wick_shape shape = *prediction;
     if (shape.rank) shape.dims[shape.rank - 1] = 1;
@@ -119,6 +137,8 @@ wick_status node_infer(const node *n, const layer_query *query, wick_shape *outp
     if (!status) status = shape_check(output);
     return status ? FAIL_WITHIN(status, "layer '%s'", n->name) : WICK_OK;
 }
+
+static bool reads_scores(const layer_type *type) { return type->label_inputs == 2; }
 
 static wick_status connect_inputs(wick_graph *graph, node *n, const wick_node *inputs, int count, wick_shape *shapes) {
     const layer_type *type = n->type;
@@ -136,66 +156,107 @@ static wick_status connect_inputs(wick_graph *graph, node *n, const wick_node *i
         if (wants_labels != (input->type->role == ROLE_LABELS))
             return REFUSE("its input '%s' must %sbe labels or tokens", input->name, wants_labels ? "" : "not ");
         /* Labels take their shape from their first reader: one for each vector of scores. */
-        if (wants_labels && type->role == ROLE_LOSS && !input->is_read && !input->shape.rank && shapes[0].rank) {
+        if (wants_labels && reads_scores(type) && !input->is_read && !input->shape.rank && shapes[0].rank) {
             input->shape = shapes[0];
             input->shape.dims[--input->shape.rank] = 0;
         }
         input->is_read = true;
         shapes[i] = input->shape;
+        n->sources |= input->sources;
+    }
+    return type->check_inputs ? type->check_inputs(graph, n->inputs) : WICK_OK;
+}
+
+static wick_status check_sharing(const wick_graph *graph, const node *n, const parameter *declared) {
+    const sharing *shares = &n->shares;
+    if (!(shares->trail >= 0 && shares->trail <= 1)) return REFUSE("trail: %g is outside 0 to 1", shares->trail);
+    if (!shares->with.id)
+        return shares->detach || shares->trail > 0 ? REFUSE("detach and trail need \"share\"") : WICK_OK;
+    const node *other = node_at(graph, shares->with.id - 1);
+    for (int i = 0; i < larger(n->parameter_count, other->parameter_count); i++) {
+        const parameter *shared =
+            other->parameter_count == n->parameter_count ? &graph->parameters.items[other->first_parameter + i] : NULL;
+        if (!shared || strcmp(shared->role, declared[i].role) != 0 || shared->taps != declared[i].taps)
+            return REFUSE("it cannot share with '%s', which has other parameters", other->name);
+        if (!shapes_agree(&shared->shape, &declared[i].shape))
+            return REFUSE("it needs a %s of %s, but that of '%s' is %s", shared->role, SHAPE_TEXT(declared[i].shape),
+                          other->name, SHAPE_TEXT(shared->shape));
+        if (shares->trail > 0 && !shared->trainable)
+            return REFUSE("it cannot trail the %s of '%s', which is not trained", shared->role, other->name);
     }
     return WICK_OK;
 }
 
-static wick_status attach_parameters(wick_graph *graph, node *n, const wick_shape *shapes, int owner) {
+static wick_status attach_parameters(wick_graph *graph, node *n, const wick_shape *shapes) {
     parameter declared[MAX_LAYER_PARAMETERS] = {0};
     layer_query query = {n->type, n->config, shapes, n->input_count};
     n->parameter_count = n->type->declare ? n->type->declare(&query, declared) : 0;
-    n->owner = owner < 0 ? graph->nodes.count : node_at(graph, owner)->owner;
-    n->first_parameter = owner < 0 ? graph->parameters.count : node_at(graph, owner)->first_parameter;
-    if (owner >= 0 && node_at(graph, owner)->parameter_count != n->parameter_count)
-        return REFUSE("it cannot share with '%s', which has other parameters", node_at(graph, owner)->name);
+    for (int i = 0; i < n->parameter_count; i++) TRY(shape_check(&declared[i].shape));
+    TRY(check_sharing(graph, n, declared));
+    const node *other = n->shares.with.id ? node_at(graph, n->shares.with.id - 1) : NULL;
+    bool borrows = other && n->shares.trail == 0;
+    n->owner = borrows ? other->owner : graph->nodes.count;
+    n->first_parameter = borrows ? other->first_parameter : graph->parameters.count;
     for (int i = 0; i < n->parameter_count; i++) {
-        TRY(shape_check(&declared[i].shape));
-        declared[i].node = n->owner;
-        if (owner < 0) {
-            if (!LIST_PUSH(graph->parameters, declared[i])) return NO_MEMORY();
+        if (borrows) {
+            graph->parameters.items[n->first_parameter + i].packed |= declared[i].packed;
             continue;
         }
-        parameter *shared = &graph->parameters.items[n->first_parameter + i];
-        if (strcmp(shared->role, declared[i].role) != 0 || shared->taps != declared[i].taps)
-            return REFUSE("it cannot share with '%s', which has other parameters", node_at(graph, owner)->name);
-        shared->packed |= declared[i].packed;
-        if (!shapes_agree(&shared->shape, &declared[i].shape))
-            return REFUSE("it needs a %s of %s, but that of '%s' is %s", shared->role, SHAPE_TEXT(declared[i].shape),
-                          node_at(graph, owner)->name, SHAPE_TEXT(shared->shape));
+        parameter own = other ? graph->parameters.items[other->first_parameter + i] : declared[i];
+        own.node = n->owner;
+        own.packed = declared[i].packed;
+        own.trainable &= !other;
+        own.trail = n->shares.trail;
+        if (!other) own.leader = graph->parameters.count;
+        if (!LIST_PUSH(graph->parameters, own)) return NO_MEMORY();
     }
     return WICK_OK;
 }
 
+/* Each node keeps a copy of its lists, so a short description that repeats one could ask for any amount. */
+static wick_status count_list_values(wick_graph *graph, const field *fields, const void *config) {
+    for (const field *f = fields; f && f->key; f++)
+        if (f->kind == FIELD_NUMBERS)
+            graph->list_values += ((const number_list *)((const char *)config + f->offset))->count;
+    if (graph->list_values <= MAX_LIST_VALUES) return WICK_OK;
+    return REFUSE("a graph's lists may hold up to %d numbers in all", MAX_LIST_VALUES);
+}
+
+static void join_branches(wick_graph *graph, uint32_t sources) {
+    uint32_t joined = sources;
+    for (int i = 0; i < MAX_SOURCES; i++)
+        if (sources >> i & 1) joined |= graph->branches[i];
+    for (int i = 0; i < MAX_SOURCES; i++)
+        if (joined >> i & 1) graph->branches[i] = joined;
+}
+
 static wick_status build_node(wick_graph *graph, node *n, const void *config, const wick_node *inputs, int count,
-                              const char *name, int owner) {
+                              const char *name) {
     if (graph->nodes.count == MAX_NODES) return REFUSE("a graph may have up to %d layers", MAX_NODES);
     default_name usual;
     if (!name) TRY(graph_default_name(graph, n->type->name, &usual));
     TRY(set_name(graph, n, graph->nodes.count, name ? name : usual.text));
     wick_shape shapes[MAX_NODE_INPUTS] = {{0}};
     wick_status status = fields_check(n->type->fields, config);
+    if (!status) status = count_list_values(graph, n->type->fields, config);
     if (!status) status = connect_inputs(graph, n, inputs, count, shapes);
     if (status) return FAIL_WITHIN(status, "layer '%s'", n->name);
     n->config = fields_clone(n->type->fields, config, n->type->config_size);
     if (!n->config) return NO_MEMORY();
     TRY(node_infer(n, &(layer_query){n->type, n->config, shapes, count}, &n->shape));
-    status = attach_parameters(graph, n, shapes, owner);
+    status = attach_parameters(graph, n, shapes);
     if (status) return FAIL_WITHIN(status, "layer '%s'", n->name);
     bool is_input = n->type->role == ROLE_INPUT || n->type->role == ROLE_LABELS;
+    if (is_input) n->sources = 1u << graph->inputs.count % MAX_SOURCES; /* a model refuses more */
+    join_branches(graph, n->sources);
     if (is_input && !LIST_PUSH(graph->inputs, graph->nodes.count)) return NO_MEMORY();
     return LIST_PUSH(graph->nodes, *n) ? WICK_OK : NO_MEMORY();
 }
 
 wick_node graph_add_sharing(wick_graph *graph, const layer_type *type, const void *config, const wick_node *inputs,
-                            int count, const char *name, int owner) {
-    node n = {.type = type};
-    if (graph_note(graph, WICK_OK) && graph_note(graph, build_node(graph, &n, config, inputs, count, name, owner)))
+                            int count, const char *name, sharing shares) {
+    node n = {.type = type, .shares = shares};
+    if (graph_note(graph, WICK_OK) && graph_note(graph, build_node(graph, &n, config, inputs, count, name)))
         // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): the graph has taken over the memory
         return (wick_node){graph->nodes.count};
     node_free(&n);
@@ -204,7 +265,7 @@ wick_node graph_add_sharing(wick_graph *graph, const layer_type *type, const voi
 
 wick_node graph_add(wick_graph *graph, const layer_type *type, const void *config, const wick_node *inputs, int count,
                     const char *name) {
-    wick_node added = graph_add_sharing(graph, type, config, inputs, count, name, -1);
+    wick_node added = graph_add_sharing(graph, type, config, inputs, count, name, (sharing){0});
     return type->role == ROLE_LOSS ? wick_minimize(graph, added, 1) : added;
 }
 
@@ -249,7 +310,7 @@ int node_labels(const wick_graph *graph, const node *n) {
 }
 
 int64_t node_label_limit(const wick_graph *graph, const node *n) {
-    if (n->type->role == ROLE_LOSS) return shape_last(&node_at(graph, n->inputs[0])->shape);
+    if (reads_scores(n->type)) return shape_last(&node_at(graph, n->inputs[0])->shape);
     if (n->type->takes_lengths) return node_at(graph, n->inputs[n->input_count - 2])->shape.dims[0];
     return graph->parameters.items[n->first_parameter].shape.dims[0];
 }
@@ -261,7 +322,8 @@ void graph_mark_ancestors(const wick_graph *graph, bool *marked) {
 }
 
 /* `twins` maps each node to its counterpart, where it has one. */
-static wick_node reapply(wick_graph *graph, int from, int to, wick_node *twins, bool *leads_on) {
+static wick_node reapply(wick_graph *graph, int from, int to, wick_reuse_options how, wick_node *twins,
+                         bool *leads_on) {
     leads_on[to] = true;
     graph_mark_ancestors(graph, leads_on);
     for (int index = from + 1; index <= to; index++) {
@@ -273,7 +335,8 @@ static wick_node reapply(wick_graph *graph, int from, int to, wick_node *twins, 
             inputs[i] = twins[n.inputs[i]].id ? twins[n.inputs[i]] : (wick_node){n.inputs[i] + 1};
         }
         if (!depends || !leads_on[index]) continue;
-        twins[index] = graph_add_sharing(graph, n.type, n.config, inputs, n.input_count, NULL, index);
+        sharing shares = {{index + 1}, how.detach || n.shares.detach, how.trail};
+        twins[index] = graph_add_sharing(graph, n.type, n.config, inputs, n.input_count, NULL, shares);
         wick_minimize(graph, twins[index], n.loss_weight);
     }
     if (!twins[to].id)
@@ -282,20 +345,27 @@ static wick_node reapply(wick_graph *graph, int from, int to, wick_node *twins, 
     return twins[to];
 }
 
-wick_node wick_reapply(wick_graph *graph, wick_node from, wick_node to, wick_node input) {
+wick_node wick_reuse_sized(wick_graph *graph, wick_node from, wick_node to, wick_node input,
+                           const wick_reuse_options *options, size_t size) {
     wick_node result = {0};
+    wick_reuse_options how;
+    graph_note(graph, IMPORT(how, options, size));
     if (!graph_has_node(graph, from) || !graph_has_node(graph, to) || !graph_has_node(graph, input)) return result;
     wick_node *twins = calloc((size_t)graph->nodes.count, sizeof *twins);
     bool *leads_on = calloc((size_t)graph->nodes.count, sizeof *leads_on);
     if (twins && leads_on) {
         twins[from.id - 1] = input;
-        result = reapply(graph, from.id - 1, to.id - 1, twins, leads_on);
+        result = reapply(graph, from.id - 1, to.id - 1, how, twins, leads_on);
     } else {
         graph_note(graph, NO_MEMORY());
     }
     free(twins);
     free(leads_on);
     return result;
+}
+
+wick_node wick_reapply(wick_graph *graph, wick_node from, wick_node to, wick_node input) {
+    return wick_reuse(graph, from, to, input, NULL);
 }
 
 static int default_output(const wick_graph *graph) {
@@ -316,8 +386,7 @@ wick_status graph_seal(wick_graph **copy, const wick_graph *graph) {
     FOR_EACH (n, graph->nodes) {
         wick_node inputs[MAX_NODE_INPUTS];
         for (int i = 0; i < n->input_count; i++) inputs[i].id = n->inputs[i] + 1;
-        int owner = n->owner == sealed->nodes.count ? -1 : n->owner;
-        wick_node added = graph_add_sharing(sealed, n->type, n->config, inputs, n->input_count, n->name, owner);
+        wick_node added = graph_add_sharing(sealed, n->type, n->config, inputs, n->input_count, n->name, n->shares);
         if (n->loss_weight != 0) wick_minimize(sealed, added, n->loss_weight);
     }
     FOR_EACH (output, graph->outputs) wick_output(sealed, (wick_node){*output + 1});

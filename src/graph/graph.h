@@ -6,9 +6,12 @@
 #include "core/shape.h"
 #include "graph/fields.h"
 
+#include <wick/general.h>
 #include <wick/sequence_layers.h>
 
 enum { MAX_NODES = 1 << 15, MAX_NODE_INPUTS = 64, MAX_NAME_BYTES = 255, MAX_LAYER_PARAMETERS = 4 };
+/* The numbers in all of a graph's lists, such as standardize's; and the bits of a set of inputs. */
+enum { MAX_LIST_VALUES = 1 << 22, MAX_SOURCES = 32 };
 
 typedef struct {
     const char *role; /* the name is "NODE.role" */
@@ -20,6 +23,8 @@ typedef struct {
     bool packed;  /* products read it */
     int64_t taps; /* of a convolution's weights */
     int node;
+    int leader;   /* the parameter whose initial values it has: itself, unless it trails */
+    double trail; /* the share of the way to the leader that it moves after each of the leader's updates */
 } parameter;
 
 typedef struct layer_type layer_type;
@@ -61,13 +66,23 @@ struct layer_type {
     bool takes_lengths;    /* a later input without dimensions is labels too: how many positions count in each sample */
     const field *fields;
     size_t config_size;
-    int variant;     /* for layers that share their functions */
-    bool has_a_kink; /* its slope jumps, so that rounding can change a gradient by much */
+    int variant;         /* for layers that share their functions */
+    bool has_a_kink;     /* its slope jumps, so that rounding can change a gradient by much */
+    bool has_derivative; /* wick_derivative may pass through it */
+    /* Refuses a node for what lies before it in the graph. May be NULL. */
+    wick_status (*check_inputs)(const wick_graph *graph, const int *inputs);
     wick_status (*infer)(const layer_query *query, wick_shape *output);
     /* Returns how many it filled in. NULL: the layer has none. */
     int (*declare)(const layer_query *query, parameter *parameters);
     value_id (*lower)(const layer_call *call);
 };
+
+/* How a node uses another's parameters. */
+typedef struct {
+    wick_node with; /* none: it has its own */
+    bool detach;    /* no gradient reaches them from here */
+    double trail;   /* above 0: it has untrained copies, which trail them */
+} sharing;
 
 typedef struct {
     const layer_type *type;
@@ -77,6 +92,8 @@ typedef struct {
     int input_count;
     wick_shape shape;
     int owner; /* the node whose parameters it uses: itself, unless it shares */
+    sharing shares;
+    uint32_t sources; /* a bit for each of the graph's inputs that it depends on; 0: it has no batch */
     int first_parameter, parameter_count;
     double loss_weight;
     bool is_read;
@@ -95,6 +112,8 @@ struct wick_graph {
     LIST(node) nodes;
     LIST(parameter) parameters;
     index_list inputs, outputs, losses;
+    uint32_t branches[MAX_SOURCES]; /* for each input, those that must have the same batch */
+    int64_t list_values;
     json_t *names;  /* name -> index */
     json_t *counts; /* layer type -> default names given out */
     recipe recipe;
@@ -108,9 +127,9 @@ static inline node *node_at(const wick_graph *graph, int index) { return &graph-
 /* Adds a node, or records the mistake and returns node 0. The config is copied. */
 wick_node graph_add(wick_graph *graph, const layer_type *type, const void *config, const wick_node *inputs, int count,
                     const char *name);
-/* The same, with the parameters of the node at index `owner`; -1: with its own. */
+/* The same, with another node's parameters. */
 wick_node graph_add_sharing(wick_graph *graph, const layer_type *type, const void *config, const wick_node *inputs,
-                            int count, const char *name, int owner);
+                            int count, const char *name, sharing shares);
 /* Keeps the thread's message as the graph's mistake if `status` is the first failure. Returns whether all is well. */
 bool graph_note(wick_graph *graph, wick_status status);
 /* Whether all is well and the node is the graph's, which is a mistake otherwise. */
@@ -138,9 +157,11 @@ int64_t node_label_limit(const wick_graph *graph, const node *n);
 /* Marks everything that the marked nodes depend on. */
 void graph_mark_ancestors(const wick_graph *graph, bool *marked);
 
-/* Runs a node's shape rule , naming the layer in a refusal. */
+/* Runs a node's shape rule, naming the layer in a refusal. */
 wick_status node_infer(const node *n, const layer_query *query, wick_shape *output);
 /* The shape rule of a layer whose inputs and output all have one shape. */
 wick_status infer_same_shape(const layer_query *query, wick_shape *output);
+/* The same where shapes broadcast, as NumPy's do. */
+wick_status infer_broadcast(const layer_query *query, wick_shape *output);
 /* The shape rule of a loss: its first input, with a last dimension of 1. */
 wick_shape loss_shape(const wick_shape *prediction);

@@ -1,4 +1,4 @@
-#include "layers/layers.h"
+#include "layers/axes.h"
 
 #include <inttypes.h>
 
@@ -6,19 +6,16 @@ typedef struct {
     int64_t axis;
 } concat_config;
 
-static const field fields[] = {
-    {FIELD(concat_config, axis, FIELD_INTEGER), -WICK_MAX_RANK, WICK_MAX_RANK, .fallback = -1}, {0}};
+static const field fields[] = {AXIS_FIELD(concat_config, axis, -1), {0}};
 
 static int64_t axis_of(const layer_query *query) {
-    int64_t axis = ((const concat_config *)query->config)->axis;
-    return axis < 0 ? axis + query->inputs[0].rank : axis;
+    return from_start(((const concat_config *)query->config)->axis, query->inputs[0].rank);
 }
 
 static wick_status infer(const layer_query *query, wick_shape *output) {
     int64_t axis = axis_of(query), length = 0;
     *output = query->inputs[0];
-    if (axis < 0 || axis >= output->rank)
-        return REFUSE("%s has no axis %" PRId64, SHAPE_TEXT(*output), ((const concat_config *)query->config)->axis);
+    TRY(check_axis(output, ((const concat_config *)query->config)->axis));
     output->dims[axis] = WICK_VARIABLE;
     for (int i = 0; i < query->input_count; i++) {
         const wick_shape *input = &query->inputs[i];
@@ -46,9 +43,15 @@ static value_id lower(const layer_call *call) {
     return as_output(call, joined);
 }
 
-const layer_type concat_layer = {"concat",        ROLE_LAYER,       1,
-                                 MAX_NODE_INPUTS, .fields = fields, .config_size = sizeof(concat_config),
-                                 .infer = infer,  .lower = lower};
+const layer_type concat_layer = {"concat",
+                                 ROLE_LAYER,
+                                 1,
+                                 MAX_NODE_INPUTS,
+                                 .fields = fields,
+                                 .config_size = sizeof(concat_config),
+                                 .has_derivative = true,
+                                 .infer = infer,
+                                 .lower = lower};
 
 wick_node wick_concat(wick_graph *graph, const wick_node *nodes, int count, int axis) {
     return graph_add(graph, &concat_layer, &(concat_config){axis}, nodes, count, NULL);

@@ -36,6 +36,7 @@ const layer_type dense_layer = {"dense",
                                 1,
                                 .fields = fields,
                                 .config_size = sizeof(dense_config),
+                                .has_derivative = true,
                                 .infer = infer,
                                 .declare = declare,
                                 .lower = lower};
@@ -47,7 +48,7 @@ wick_node wick_tied_output(wick_graph *graph, wick_node x, wick_node embedding) 
         graph_note(graph, REFUSE("wick_tied_output: '%s' is no embedding", owner->name));
     if (graph->status) return (wick_node){0};
     return graph_add_sharing(graph, &dense_layer, &(dense_config){node_label_limit(graph, owner)}, &x, 1, NULL,
-                             embedding.id - 1);
+                             (sharing){embedding});
 }
 
 wick_node wick_dense_sized(wick_graph *graph, wick_node x, int64_t units, const wick_dense_options *options,

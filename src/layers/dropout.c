@@ -14,9 +14,15 @@ static value_id lower(const layer_call *call) {
     return program_emit(call->program, drop);
 }
 
-const layer_type dropout_layer = {
-    "dropout",     ROLE_LAYER, 1, 1, .fields = fields, .config_size = sizeof(dropout_config), .infer = infer_same_shape,
-    .lower = lower};
+const layer_type dropout_layer = {"dropout",
+                                  ROLE_LAYER,
+                                  1,
+                                  1,
+                                  .fields = fields,
+                                  .config_size = sizeof(dropout_config),
+                                  .has_derivative = true,
+                                  .infer = infer_same_shape,
+                                  .lower = lower};
 
 wick_node wick_dropout(wick_graph *graph, wick_node x, double rate) {
     return graph_add(graph, &dropout_layer, &(dropout_config){rate}, &x, 1, NULL);

@@ -29,10 +29,17 @@ static wick_status infer_reshape(const layer_query *query, wick_shape *output) {
 
 static value_id lower(const layer_call *call) { return as_output(call, call->inputs[0]); }
 
-const layer_type flatten_layer = {"flatten", ROLE_LAYER, 1, 1, .infer = infer_flatten, .lower = lower};
-const layer_type reshape_layer = {
-    "reshape",     ROLE_LAYER, 1, 1, .fields = fields, .config_size = sizeof(reshape_config), .infer = infer_reshape,
-    .lower = lower};
+const layer_type flatten_layer = {"flatten",     ROLE_LAYER, 1, 1, .has_derivative = true, .infer = infer_flatten,
+                                  .lower = lower};
+const layer_type reshape_layer = {"reshape",
+                                  ROLE_LAYER,
+                                  1,
+                                  1,
+                                  .fields = fields,
+                                  .config_size = sizeof(reshape_config),
+                                  .has_derivative = true,
+                                  .infer = infer_reshape,
+                                  .lower = lower};
 
 wick_node wick_flatten(wick_graph *graph, wick_node x) { return graph_add(graph, &flatten_layer, NULL, &x, 1, NULL); }
 

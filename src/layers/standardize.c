@@ -37,6 +37,7 @@ const layer_type standardize_layer = {"standardize",
                                       1,
                                       .fields = fields,
                                       .config_size = sizeof(standardize_config),
+                                      .has_derivative = true,
                                       .infer = infer,
                                       .declare = declare,
                                       .lower = lower};

@@ -72,18 +72,17 @@ wick_status find_output(const wick_model *model, const char *name, int position,
 }
 
 static wick_status bind_buffer(wick_model *model, call *c, int slot, const wick_buffer *buffer, const wick_shape *shape,
-                               bool is_output) {
+                               int64_t batch, bool is_output) {
     TRY(buffer_check(buffer));
     wick_shape sample = shape_without_batch(&buffer->shape);
-    if (!c->request.batch) c->request.batch = buffer->shape.dims[0];
+    if (!batch) batch = buffer->shape.dims[0];
     if (!shape_fits(&sample, shape)) {
-        wick_shape wanted = shape_with_batch(shape, c->request.batch);
+        wick_shape wanted = shape_with_batch(shape, batch);
         return REFUSE("its shape is %s, but the model needs %s, the batch first", SHAPE_TEXT(buffer->shape),
                       SHAPE_TEXT(wanted));
     }
-    if (buffer->shape.dims[0] != c->request.batch)
-        return REFUSE("it has %" PRId64 " samples, but the batch has %" PRId64, buffer->shape.dims[0],
-                      c->request.batch);
+    if (buffer->shape.dims[0] != batch)
+        return REFUSE("it has %" PRId64 " samples, but the batch has %" PRId64, buffer->shape.dims[0], batch);
     if (c->bindings[slot].data) return REFUSE("it is given twice");
     c->bindings[slot] = buffer_binding(buffer, true);
     c->bindings[slot].is_output = is_output;
@@ -91,10 +90,31 @@ static wick_status bind_buffer(wick_model *model, call *c, int slot, const wick_
     return model->device->calls->check_buffer(model->device, &c->bindings[slot]);
 }
 
+static wick_status name_buffer(const wick_model *model, int node_index, wick_status status) {
+    return status ? FAIL_WITHIN(status, "the buffer for '%s'", node_at(model->graph, node_index)->name) : WICK_OK;
+}
+
 wick_status bind_shaped(wick_model *model, call *c, int slot, const wick_buffer *buffer, const wick_shape *shape,
-                        const char *name, bool is_output) {
-    wick_status status = bind_buffer(model, c, slot, buffer, shape, is_output);
-    return status ? FAIL_WITHIN(status, "the buffer for '%s'", name) : WICK_OK;
+                        int node_index, bool is_output) {
+    int64_t batch = node_batch(model, &c->request, node_index);
+    return name_buffer(model, node_index, bind_buffer(model, c, slot, buffer, shape, batch, is_output));
+}
+
+/* In a step or a forward pass, the first input of each branch sets its batch. Other calls go in pieces of one size. */
+static wick_status bind_input(wick_model *model, call *c, int position, const wick_buffer *buffer) {
+    request *r = &c->request;
+    const wick_graph *graph = model->graph;
+    uint32_t peers =
+        r->inputs & (r->kind == RUN_STEP || r->kind == RUN_FORWARD ? graph->branches[position] : UINT32_MAX);
+    int64_t batch = peers ? node_batch(model, r, graph->inputs.items[__builtin_ctz(peers)]) : 0;
+    int index = graph->inputs.items[position];
+    TRY(name_buffer(model, index,
+                    bind_buffer(model, c, position, buffer, &node_at(graph, index)->shape, batch, false)));
+    if (!r->inputs) r->batch = buffer->shape.dims[0];
+    r->inputs |= 1u << position;
+    if (buffer->shape.dims[0] == r->batch) return WICK_OK;
+    r->batches[position] = (int32_t)buffer->shape.dims[0];
+    return check_batch_limit(model, buffer->shape.dims[0]);
 }
 
 static void note_lengths(const wick_graph *graph, request *r, int position, const wick_shape *given) {
@@ -120,10 +140,8 @@ wick_status bind_inputs(wick_model *model, call *c, const wick_buffer *inputs, i
     for (int i = 0; i < count; i++) {
         int position;
         TRY(find_input(model, inputs[i].name, i, &position));
-        const node *n = node_at(model->graph, model->graph->inputs.items[position]);
-        TRY(bind_shaped(model, c, position, &inputs[i], &n->shape, n->name, false));
+        TRY(bind_input(model, c, position, &inputs[i]));
         note_lengths(model->graph, &c->request, position, &inputs[i].shape);
-        c->request.inputs |= 1u << position;
     }
     return WICK_OK;
 }
@@ -138,7 +156,7 @@ wick_status request_outputs(const wick_model *model, call *c, const wick_buffer 
 wick_status bind_outputs(wick_model *model, call *c, const compiled *plan_for_call, const wick_buffer *outputs) {
     for (int i = 0; i < c->request.output_count; i++)
         TRY(bind_shaped(model, c, model->graph->inputs.count + i, &outputs[i], &plan_for_call->output_shapes[i],
-                        node_at(model->graph, c->request.outputs[i])->name, true));
+                        c->request.outputs[i], true));
     return WICK_OK;
 }
 

@@ -9,7 +9,7 @@ static int output_binding(const lowering *l, int output) { return l->model->grap
 static void emit_stores(lowering *l) {
     program *p = l->program;
     for (int i = 0; i < l->request->output_count; i++) {
-        value_id x = lowered_node(l, l->request->outputs[i]);
+        value_id x = l->outputs[i];
         if (l->request->form == WICK_PROBABILITIES)
             x = program_emit(p, (op){OP_SOFTMAX, {x}, .out = {program_value_like(p, x)}});
         if (l->request->form == WICK_CLASSES)
@@ -22,7 +22,7 @@ static void emit_stores(lowering *l) {
 static void emit_drawing(lowering *l) {
     program *p = l->program;
     const request *r = l->request;
-    value_id scores = lowered_node(l, r->outputs[0]);
+    value_id scores = l->outputs[0];
     int64_t rows = value_of(p, scores)->rows;
     if (rows > 1) scores = program_gather(p, scores, program_positions(p, 1, 1, rows - 1, false), r->outputs[0]);
     op draw = {r->top_k > 1 ? OP_SAMPLE : OP_ARGMAX,
@@ -37,7 +37,7 @@ static void emit_drawing(lowering *l) {
 }
 
 static bool has_something_to_record(const op *o) {
-    return o->kind == OP_BLEND || o->kind == OP_GATHER || o->kind == OP_MASK ||
+    return o->kind == OP_BLEND || o->kind == OP_GATHER || o->kind == OP_MASK || o->kind == OP_PICK ||
            (o->kind == OP_ATTENTION && o->in[ATTENTION_LENGTHS]);
 }
 
@@ -60,14 +60,9 @@ static void want_parameters(const lowering *l, backward_walk *walk) {
         if (parameter_at(l->model, i)->trainable) backward_want(walk, l->parameters[i]);
 }
 
-static bool loads_real_input(const lowering *l, const op *o, uint32_t inputs) {
-    return o->kind == OP_LOAD && o->index < l->model->graph->inputs.count && inputs >> o->index & 1 &&
-           value_of(l->program, o->out[0])->type != WICK_INT32;
-}
-
 static void want_inputs(const lowering *l, backward_walk *walk, uint32_t inputs) {
-    FOR_EACH (o, l->program->ops)
-        if (loads_real_input(l, o, inputs)) backward_want(walk, o->out[0]);
+    for (int position = 0; position < l->model->graph->inputs.count; position++)
+        if (inputs >> position & 1) backward_want_input(walk, position);
 }
 
 static void seed_losses(const lowering *l, backward_walk *walk) {
@@ -77,7 +72,7 @@ static void seed_losses(const lowering *l, backward_walk *walk) {
 static void seed_outputs(lowering *l, backward_walk *walk, uint32_t outputs) {
     for (int i = 0; i < l->request->output_count; i++) {
         if (!(outputs >> i & 1)) continue;
-        value_id x = lowered_node(l, l->request->outputs[i]);
+        value_id x = l->outputs[i];
         op load = {OP_LOAD, .out = {program_value_like(l->program, x)}, .index = output_binding(l, i)};
         backward_add(walk, x, program_emit(l->program, load));
     }
@@ -117,21 +112,13 @@ static wick_status lay_out_tape(lowering *l, int64_t *bytes) {
     return WICK_OK;
 }
 
-/* An input may have been loaded in several shapes, or be of no consequence at all. */
-static void store_input_gradient(lowering *l, const backward_walk *walk, int position) {
+static void store_input_gradient(lowering *l, backward_walk *walk, int position) {
     program *p = l->program;
-    value_id sum = 0;
-    for (int index = 0; index < walk->op_count; index++) {
-        const op *o = &p->ops.items[index];
-        value_id part = loads_real_input(l, o, 1u << position) ? walk->of[o->out[0]].sum : 0;
-        if (part && sum)
-            sum = program_map(p, FN_ADD, sum, program_reshape(p, part, value_of(p, sum)->rows, value_of(p, sum)->cols));
-        else if (part)
-            sum = part;
-    }
-    if (!sum) {
+    value_id sum = backward_input_gradient(walk, position);
+    if (!sum) { /* it is of no consequence */
         wick_shape shape = input_shape(l->model, l->request, position);
-        sum = program_emit(p, (op){OP_RANDOM, .out = {program_value(p, l->request->batch, shape_size(&shape))}});
+        int64_t batch = node_batch(l->model, l->request, l->model->graph->inputs.items[position]);
+        sum = program_filled_like(p, program_value(p, batch, shape_size(&shape)), 0);
     }
     program_emit(p, (op){OP_STORE, {sum}, .index = position});
 }
@@ -188,6 +175,38 @@ static int update_flags_for(const wick_model *model, int index) {
            (model->optimizers[model->places[index].optimizer].settings.clip_norm > 0 ? UPDATE_CLIPS : 0);
 }
 
+/* Padding is zero in both, so the weights can be blended as one row. `updated` is the leader after its update. */
+static void emit_trailing(lowering *l, int leader, value_id updated) {
+    for (int i = leader + 1; i < parameter_count(l->model); i++) {
+        if (parameter_at(l->model, i)->leader != leader) continue;
+        value_id rows[2];
+        for (int j = 0; j < 2; j++) {
+            value v = parameter_value(l->model, j ? i : leader, SPACE_WEIGHTS);
+            v.cols = v.stride *= v.rows;
+            v.rows = 1;
+            v.taps = 0;
+            v.packed_offset = -1;
+            rows[j] = program_copy_value(l->program, v);
+        }
+        program_emit(l->program,
+                     (op){OP_BLEND, {rows[0], updated}, {rows[1]}, .scalar = {parameter_at(l->model, i)->trail}});
+    }
+}
+
+/* Comes after the run's end, since the planner moves every blend to just before that. */
+static void repack_trailing(lowering *l, const value_id *totals) {
+    program *p = l->program;
+    value_id last = 0;
+    FOR_EACH (o, p->ops)
+        if (o->kind == OP_BLEND) last = o->out[0];
+    for (int i = 0; i < parameter_count(l->model); i++) {
+        const parameter *own = parameter_at(l->model, i);
+        if (own->trail > 0 && totals[own->leader] && l->model->places[i].packed_offset >= 0)
+            program_emit(
+                p, (op){OP_PACK, {last}, .out = {program_copy_value(p, parameter_value(l->model, i, SPACE_WEIGHTS))}});
+    }
+}
+
 static void emit_updates(lowering *l, uint32_t optimizers, value_id *totals, bool *has_gradient) {
     program *p = l->program;
     const wick_model *model = l->model;
@@ -203,6 +222,7 @@ static void emit_updates(lowering *l, uint32_t optimizers, value_id *totals, boo
         program_emit(
             p,
             (op){OP_UPDATE, {totals[i]}, {weights}, update_flags_for(model, i), .index = model->places[i].optimizer});
+        emit_trailing(l, i, weights);
         p->summary.optimizers |= 1u << model->places[i].optimizer;
         has_gradient[i] = false;
     }
@@ -226,6 +246,7 @@ static wick_status assemble(lowering *l, compiled *result, value_id *totals) {
         emit_finish(l, r->kind == RUN_STEP                                 ? TALLY_TRAINING
                        : r->kind == RUN_EVALUATE || r->kind == RUN_PREDICT ? TALLY_EVALUATION
                                                                            : TALLY_LAST);
+    if (l->program->summary.is_step) repack_trailing(l, totals);
     for (int i = 0; i < r->output_count; i++) {
         wick_shape *shape = &result->output_shapes[i];
         *shape = l->shapes[r->outputs[i]];

@@ -1,6 +1,7 @@
 /* The gradient check. It works on two copies of the model: a reference in float64 on the CPU, and a twin on the
  * model's own device. */
 #include "core/options.h"
+#include "layers/layers.h"
 #include "model/data.h"
 #include "model/model.h"
 
@@ -19,6 +20,7 @@ typedef struct {
     double **weights, **gradients; /* for each parameter; the gradients are the reference's */
     double *scratch;               /* as large as the largest parameter */
     wick_gradcheck_result *results;
+    bool *is_detached; /* for each node */
     double largest_gradient;
     uint64_t random;
 } check;
@@ -84,7 +86,8 @@ static wick_status set_up(check *c, const wick_data *data) {
     c->batch = data_new();
     c->weights = calloc(2 * count + 1, sizeof *c->weights);
     c->results = calloc(count + 1, sizeof *c->results);
-    if (!c->batch || !c->weights || !c->results) return NO_MEMORY();
+    c->is_detached = calloc((size_t)model->graph->nodes.count, sizeof *c->is_detached);
+    if (!c->batch || !c->is_detached || !c->weights || !c->results) return NO_MEMORY();
     c->gradients = c->weights + count;
     for (int i = 0; i < parameter_count(model); i++) {
         c->weights[i] = malloc(2 * (size_t)size_of(c, i) * sizeof(double));
@@ -212,15 +215,26 @@ static wick_status compare_device(check *c, bool *all_pass) {
     return WICK_OK;
 }
 
+/* Marks the nodes from which the loss can be reached without a gradient coming back. */
+static void mark_detached(const wick_graph *graph, bool *marked) {
+    FOR_EACH (n, graph->nodes) marked[n - graph->nodes.items] = n->type == &stop_gradient_layer;
+    graph_mark_ancestors(graph, marked);
+    FOR_EACH (n, graph->nodes) marked[n->owner] |= n->shares.detach || marked[n - graph->nodes.items];
+}
+
 static wick_status run_check(check *c) {
     double loss;
     bool all_pass;
+    mark_detached(c->model->graph, c->is_detached);
     TRY(compute_gradients(c, &loss));
     for (int i = 0; i < parameter_count(c->model); i++) {
         if (!parameter_at(c->model, i)->trainable) continue;
         c->results[i] =
             (wick_gradcheck_result){c->model->parameter_names[i], 0, DIFFERENCE_LIMIT, INFINITY, device_limit(c)};
-        TRY(check_differences(c, i, loss));
+        if (c->is_detached[parameter_at(c->model, i)->node])
+            c->results[i].difference_limit = INFINITY;
+        else
+            TRY(check_differences(c, i, loss));
     }
     TRY(compare_device(c, &all_pass));
     /* In a small model one value on a kink can exceed the limit. A nudge moves it off; a wrong gradient stays wrong. */
@@ -261,6 +275,7 @@ wick_status wick_gradcheck_sized(wick_model *model, const wick_data *data, const
     for (int i = 0; c.weights && i < parameter_count(model); i++) free(c.weights[i]);
     free(c.weights);
     free(c.results);
+    free(c.is_detached);
     free(c.scratch);
     wick_data_free(c.batch);
     wick_model_free(c.reference);

@@ -31,7 +31,7 @@ static wick_status draw_weights(wick_model *model) {
     TRY(program_init(&p, model->device->real));
     for (int i = 0; i < parameter_count(model); i++) {
         op draw = draw_op(parameter_at(model, i));
-        draw.index = stream_of(i);
+        draw.index = stream_of(parameter_at(model, i)->leader);
         draw.out[0] = program_copy_value(&p, parameter_value(model, i, SPACE_WEIGHTS));
         program_emit(&p, draw);
     }

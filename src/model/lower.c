@@ -3,9 +3,11 @@
 #include "layers/layers.h"
 
 #include <inttypes.h>
-
-#include <inttypes.h>
 #include <stdlib.h>
+
+/* Each derivative multiplies the ops before it. */
+enum { MAX_FORWARD_OPS = 1 << 19 };
+_Static_assert((int)MAX_INPUTS <= (int)MAX_SOURCES, "a node has a bit for each input");
 
 wick_shape input_shape(const wick_model *model, const request *r, int position) {
     wick_shape shape = {0};
@@ -16,6 +18,21 @@ wick_shape input_shape(const wick_model *model, const request *r, int position) 
     }
     return shape;
 }
+
+int64_t node_batch(const wick_model *model, const request *r, int index) {
+    uint32_t sources = node_at(model->graph, index)->sources;
+    int32_t own = sources ? r->batches[__builtin_ctz(sources)] : 0;
+    return own ? own : r->batch;
+}
+
+/* A node without a batch is computed once. */
+static layer_query query_for(const wick_model *model, const request *r, int index, const wick_shape *inputs) {
+    const node *n = node_at(model->graph, index);
+    return (layer_query){n->type,    n->config, inputs, n->input_count, n->sources ? node_batch(model, r, index) : 1,
+                         r->training};
+}
+
+static bool is_input(const node *n) { return n->type->role == ROLE_INPUT || n->type->role == ROLE_LABELS; }
 
 static int input_position(const wick_graph *graph, int index) {
     int position = 0;
@@ -32,11 +49,11 @@ static wick_status infer_shapes(const wick_model *model, const request *r, const
     for (int index = 0; index < graph->nodes.count; index++) {
         const node *n = node_at(graph, index);
         if (!needed[index]) continue;
-        if (n->input_count) {
+        if (!is_input(n)) {
             wick_shape inputs[MAX_NODE_INPUTS];
             gather_shapes(n, shapes, inputs);
-            TRY(node_infer(n, &(layer_query){n->type, n->config, inputs, n->input_count, r->batch, r->training},
-                           &shapes[index]));
+            layer_query query = query_for(model, r, index, inputs);
+            TRY(node_infer(n, &query, &shapes[index]));
             continue;
         }
         int position = input_position(graph, index);
@@ -54,28 +71,33 @@ static wick_status infer_shapes(const wick_model *model, const request *r, const
 static void mark_losses(lowering *l) {
     const wick_graph *graph = l->model->graph;
     const request *r = l->request;
-    bool *lacks_input = l->needed, takes[MAX_LOSSES];
-    for (int index = 0; index < graph->nodes.count; index++) {
-        const node *n = node_at(graph, index);
-        lacks_input[index] = !n->input_count && !(r->inputs >> input_position(graph, index) & 1);
-        for (int i = 0; i < n->input_count; i++) lacks_input[index] |= lacks_input[n->inputs[i]];
+    FOR_EACH (loss, graph->losses) {
+        bool lacks_input = node_at(graph, *loss)->sources & ~r->inputs;
+        l->needed[*loss] = r->kind == RUN_STEP || r->kind == RUN_EVALUATE ||
+                           (r->kind != RUN_PREDICT && r->kind != RUN_GENERATE && !lacks_input);
     }
-    for (int i = 0; i < graph->losses.count; i++)
-        takes[i] = r->kind == RUN_STEP || r->kind == RUN_EVALUATE ||
-                   (r->kind != RUN_PREDICT && r->kind != RUN_GENERATE && !lacks_input[graph->losses.items[i]]);
-    for (int index = 0; index < graph->nodes.count; index++) l->needed[index] = false;
-    for (int i = 0; i < graph->losses.count; i++) l->needed[graph->losses.items[i]] = takes[i];
 }
 
-value_id lowered_node(lowering *l, int index) {
-    if (l->nodes[index] || node_at(l->model->graph, index)->input_count) return l->nodes[index];
+/* An input is loaded on first use. */
+static value_id lowered_node(lowering *l, int index) {
+    if (l->nodes[index] || !is_input(node_at(l->model->graph, index))) return l->nodes[index];
     const wick_shape *shape = &l->shapes[index];
-    int64_t batch = l->request->batch;
+    int64_t batch = node_batch(l->model, l->request, index);
     value_id loaded = node_at(l->model->graph, index)->type->role == ROLE_LABELS
                           ? program_integers(l->program, batch * shape_size(shape))
                           : program_value(l->program, matrix_rows(shape, batch), shape_last(shape));
     return l->nodes[index] = program_emit(
                l->program, (op){OP_LOAD, .out = {loaded}, .index = input_position(l->model->graph, index)});
+}
+
+/* A node's value for a batch. One that has no batch is repeated, straight from the weights if it is a parameter. */
+static value_id lowered_for(lowering *l, int index, int64_t batch) {
+    program *p = l->program;
+    value_id x = lowered_node(l, index);
+    if (node_at(l->model->graph, index)->sources) return x;
+    const op *source = program_producer(p, x);
+    if (source && source->kind == OP_MAP && source->variant == FN_COPY) x = source->in[0];
+    return program_along(p, x, ALONG_BATCH, (axis_form){1, (int32_t)batch, (int32_t)value_of(p, x)->rows});
 }
 
 /* One token at a time gives the same as a whole sequence only if no op but causal attention looks at other positions.
@@ -84,39 +106,46 @@ static wick_status check_token_by_token(const lowering *l, int index, int first_
     const program *p = l->program;
     bool is_alone = l->shapes[index].rank > 1 && l->shapes[index].dims[0] == 1;
     for (const op *o = p->ops.items + first_op; o < p->ops.items + p->ops.count; o++)
-        is_alone &=
-            op_is_row_wise(o) || (o->kind == OP_ATTENTION && value_of(p, o->in[ATTENTION_KEYS])->space == SPACE_CACHE);
+        is_alone &= (op_is_row_wise(o) && !op_mixes_rows(o)) ||
+                    (o->kind == OP_ATTENTION && value_of(p, o->in[ATTENTION_KEYS])->space == SPACE_CACHE);
     if (is_alone) return WICK_OK;
     return REFUSE("layer '%s' mixes positions, which in generation only causal attention may do",
                   node_at(l->model->graph, index)->name);
 }
 
 static wick_status lower_node(lowering *l, int index) {
-    int first_op = l->program->ops.count;
     const node *n = node_at(l->model->graph, index);
     wick_shape shapes[MAX_NODE_INPUTS];
     value_id inputs[MAX_NODE_INPUTS], parameters[MAX_LAYER_PARAMETERS] = {0};
     gather_shapes(n, l->shapes, shapes);
-    for (int i = 0; i < n->input_count; i++) inputs[i] = lowered_node(l, n->inputs[i]);
+    layer_query query = query_for(l->model, l->request, index, shapes);
+    for (int i = 0; i < n->input_count; i++)
+        inputs[i] = n->sources ? lowered_for(l, n->inputs[i], query.batch) : lowered_node(l, n->inputs[i]);
+    int first_op = l->program->ops.count;
     for (int i = 0; i < n->parameter_count; i++) {
-        value_id *own = &l->parameters[n->first_parameter + i];
+        /* A backward walk wants only the values that the table holds. */
+        value_id *own = n->shares.detach ? &parameters[i] : &l->parameters[n->first_parameter + i];
         if (!*own)
             *own = program_copy_value(l->program, parameter_value(l->model, n->first_parameter + i, SPACE_WEIGHTS));
         parameters[i] = *own;
     }
-    l->nodes[index] = n->type->lower(
-        &(layer_call){{n->type, n->config, shapes, n->input_count, l->request->batch, l->request->training},
-                      l->program,
-                      inputs,
-                      parameters,
-                      l->shapes[index],
-                      index,
-                      l->request->cached ? &l->cache : NULL});
-    return l->request->cached ? check_token_by_token(l, index, first_op) : WICK_OK;
+    l->nodes[index] = n->type->lower(&(layer_call){query, l->program, inputs, parameters, l->shapes[index], index,
+                                                   l->request->cached ? &l->cache : NULL});
+    if (l->program->ops.count > MAX_FORWARD_OPS)
+        return REFUSE("layer '%s': a forward pass may have up to %d ops", n->name, MAX_FORWARD_OPS);
+    return l->request->cached && n->sources ? check_token_by_token(l, index, first_op) : WICK_OK;
+}
+
+static wick_status add_term(lowering *l, loss_term term) {
+    if (l->loss_count == MAX_LOSSES)
+        return REFUSE("a graph may have up to %d losses; a cross-entropy with weights or smoothing counts twice",
+                      MAX_LOSSES);
+    l->losses[l->loss_count++] = term;
+    return WICK_OK;
 }
 
 /* Any node can be a loss: an op then takes the mean of its rows. */
-static void add_loss_term(lowering *l, int index) {
+static wick_status add_loss_term(lowering *l, int index) {
     program *p = l->program;
     value_id rows = lowered_node(l, index);
     const op *source = program_producer(p, rows);
@@ -129,7 +158,12 @@ static void add_loss_term(lowering *l, int index) {
         rows = mean.out[1];
     }
     double weight = node_at(l->model->graph, index)->loss_weight / (double)value_of(p, rows)->rows;
-    l->losses[l->loss_count++] = (loss_term){rows, hits, counted, weight};
+    TRY(add_term(l, (loss_term){rows, hits, counted, weight}));
+    /* Weights change a loss's divisor, but not its accuracy's, which so needs a term of its own. */
+    FOR_EACH (o, p->ops)
+        if (o->kind == OP_CROSS_ENTROPY && o->index == index && o->out[2] != hits)
+            return add_term(l, (loss_term){o->out[1], o->out[2], o->in[3], 0});
+    return WICK_OK;
 }
 
 wick_status lower_forward(lowering *l, const wick_model *model, const request *r, program *p) {
@@ -152,10 +186,10 @@ wick_status lower_forward(lowering *l, const wick_model *model, const request *r
     graph_mark_ancestors(graph, l->needed);
     TRY(infer_shapes(model, r, l->needed, l->shapes));
     for (int index = 0; index < graph->nodes.count; index++)
-        if (l->needed[index] && node_at(graph, index)->input_count) TRY(lower_node(l, index));
+        if (l->needed[index] && !is_input(node_at(graph, index))) TRY(lower_node(l, index));
     for (int i = 0; i < graph->losses.count; i++)
-        if (is_loss[i]) add_loss_term(l, graph->losses.items[i]);
-    for (int i = 0; i < r->output_count; i++) lowered_node(l, r->outputs[i]);
+        if (is_loss[i]) TRY(add_loss_term(l, graph->losses.items[i]));
+    for (int i = 0; i < r->output_count; i++) l->outputs[i] = lowered_for(l, r->outputs[i], r->batch);
     return p->failed ? NO_MEMORY() : WICK_OK;
 }
 

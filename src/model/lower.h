@@ -18,6 +18,7 @@ typedef struct {
     value_id *nodes;      /* for each node */
     value_id *parameters; /* for each parameter; 0 if no op reads it */
     bool *needed;         /* for each node */
+    value_id outputs[MAX_OUTPUTS];
     loss_term losses[MAX_LOSSES];
     int loss_count;
     token_cache cache;
@@ -26,5 +27,3 @@ typedef struct {
 /* Call lowering_end afterwards, also on failure. */
 wick_status lower_forward(lowering *l, const wick_model *model, const request *r, program *p);
 void lowering_end(lowering *l);
-/* A node's value; an input is loaded on first use. */
-value_id lowered_node(lowering *l, int index);

@@ -27,6 +27,7 @@ typedef struct {
     float inverse_temperature;                /* the struct has no gap for stray bytes */
     int32_t outputs[MAX_OUTPUTS];             /* nodes */
     int32_t lengths[MAX_VARIABLE_DIMENSIONS]; /* the inputs' variable dimensions, in order */
+    int32_t batches[MAX_INPUTS];              /* of each input; 0: `batch`, which is the first buffer's */
 } request;
 
 /* Inputs bind at their position among the graph's inputs, and outputs after all of those. */
@@ -119,6 +120,8 @@ wick_status guards_check(wick_model *model, const plan *pl);
 
 /* lower.c. An input's shape with its variable dimensions filled in. */
 wick_shape input_shape(const wick_model *model, const request *r, int position);
+/* The samples in a node's branch. One without a batch is given the request's. */
+int64_t node_batch(const wick_model *model, const request *r, int index);
 
 /* compile.c. On failure, the caller still frees what is in `result`. */
 wick_status compile_request(wick_model *model, compiled *result);
@@ -149,9 +152,9 @@ wick_status bind_inputs(wick_model *model, call *c, const wick_buffer *inputs, i
 wick_status find_output(const wick_model *model, const char *name, int position, int *node_index);
 wick_status find_input(const wick_model *model, const char *name, int position, int *found);
 wick_status request_outputs(const wick_model *model, call *c, const wick_buffer *outputs, int count);
-/* Binds a buffer that must hold the call's batch of `shape`. */
+/* Binds a buffer that must hold a node's batch of `shape`. */
 wick_status bind_shaped(wick_model *model, call *c, int slot, const wick_buffer *buffer, const wick_shape *shape,
-                        const char *name, bool is_output);
+                        int node_index, bool is_output);
 wick_status bind_outputs(wick_model *model, call *c, const compiled *plan_for_call, const wick_buffer *outputs);
 bool call_waits(const wick_model *model, const call *c);
 wick_status check_batch_limit(const wick_model *model, int64_t batch);

@@ -53,8 +53,8 @@ static wick_status bind_output_gradient(wick_model *model, call *c, const wick_s
         return REFUSE("'%.300s' was no output of wick_forward", gradient->name);
     if (output >= r->output_count) return REFUSE("there are more gradients than wick_forward had outputs");
     c->request.seeded_outputs |= 1u << output;
-    return bind_shaped(model, c, model->graph->inputs.count + output, gradient, &shapes[output],
-                       node_at(model->graph, r->outputs[output])->name, false);
+    return bind_shaped(model, c, model->graph->inputs.count + output, gradient, &shapes[output], r->outputs[output],
+                       false);
 }
 
 static wick_status bind_input_gradient(wick_model *model, call *c, const wick_buffer *gradient, int position) {
@@ -65,7 +65,7 @@ static wick_status bind_input_gradient(wick_model *model, call *c, const wick_bu
     if (!(c->request.inputs >> input & 1)) return REFUSE("'%s' was no input of wick_forward", n->name);
     wick_shape shape = input_shape(model, &c->request, input);
     c->request.input_gradients |= 1u << input;
-    return bind_shaped(model, c, input, gradient, &shape, n->name, true);
+    return bind_shaped(model, c, input, gradient, &shape, model->graph->inputs.items[input], true);
 }
 
 wick_status wick_backward(wick_model *model, wick_backward_mode mode, const wick_buffer *output_gradients,

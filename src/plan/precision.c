@@ -17,6 +17,7 @@ static bool needs_precise_inputs(const op *o, const type_need *needs) {
     case OP_SOFTMAX:
     case OP_ARGMAX:
     case OP_SAMPLE:
+    case OP_OCTAVES:
     case OP_CROSS_ENTROPY:
     case OP_POINT_LOSS: return true;
     case OP_MAP:
@@ -24,6 +25,11 @@ static bool needs_precise_inputs(const op *o, const type_need *needs) {
     case OP_GATHER:
     case OP_MASK:
     case OP_COLUMNS:
+    case OP_ALONG_COLUMNS:
+    case OP_ALONG_ROWS:
+    case OP_TRANSPOSE:
+    case OP_MATMUL:
+    case OP_PICK:
     case OP_POOL:
     case OP_SHIFT:
     case OP_RESHAPE: return needs[o->out[0]].precise;
@@ -33,7 +39,8 @@ static bool needs_precise_inputs(const op *o, const type_need *needs) {
 
 static void narrow_values(program *p, wick_type narrow, type_need *needs) {
     FOR_EACH (o, p->ops) {
-        bool passes_on = o->kind == OP_MAP || o->kind == OP_COLUMNS || o->kind == OP_RESHAPE || o->kind == OP_SHIFT;
+        bool passes_on = o->kind == OP_MAP || o->kind == OP_COLUMNS || o->kind == OP_RESHAPE || o->kind == OP_SHIFT ||
+                         o->kind == OP_ALONG_COLUMNS;
         bool raw = needs[o->in[0]].raw && (o->kind != OP_COLUMNS || !o->in[1] || needs[o->in[1]].raw);
         if (o->kind == OP_LOAD || (passes_on && raw)) needs[o->out[0]].raw = true;
     }

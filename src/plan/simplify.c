@@ -24,7 +24,8 @@ void merge_loss_slopes(program *p) {
         if (!op_is_loss(slope) || slope->out[1] || slope->in[2]) continue;
         for (op *loss = slope - 1; loss >= p->ops.items; loss--) {
             if (loss->kind != slope->kind || loss->variant != slope->variant || loss->index != slope->index ||
-                loss->in[0] != slope->in[0] || loss->in[1] != slope->in[1] || loss->out[0])
+                loss->in[3] != slope->in[3] || loss->in[0] != slope->in[0] || loss->in[1] != slope->in[1] ||
+                loss->out[0])
                 continue;
             loss->out[0] = slope->out[0];
             loss->scalar[0] = slope->scalar[0];

@@ -121,12 +121,69 @@ def groupnorm(layer, x):
 
 
 def concat(layer, *parts):
-    axis = layer.options.get("axis", -1)
-    return torch.cat(parts, axis + (axis >= 0))
+    return torch.cat(parts, axis_of(layer))
 
 
-def cross_entropy(layer, scores, labels):
-    return F.cross_entropy(scores.flatten(0, -2), labels.flatten(), ignore_index=layer.options.get("ignore", -100))
+def axis_of(layer, key="axis", default=-1):
+    axis = layer.options.get(key, default)
+    return axis + (axis >= 0)
+
+
+def broadcasting(function):
+    """Folds over operands whose missing axes go after the batch."""
+
+    def fold(_, *operands):
+        rank = max(x.dim() for x in operands)
+        return functools.reduce(function, (x.reshape(len(x), *[1] * (rank - x.dim()), *x.shape[1:]) for x in operands))
+
+    return fold
+
+
+def matmul(layer, a, b):
+    product = broadcasting(torch.matmul)(layer, a, b)
+    return product.squeeze(1) if a.dim() == 2 else product
+
+
+def noise(layer, like):
+    """wick's draws for seed 0: four values of a row from each counter. Tests evaluate after one pass in training."""
+    rows, draws = like.numel() // like.shape[-1], 1 if layer.draws is None else layer.draws
+    element = np.arange(rows * -(-like.shape[-1] // 4))
+    words = philox([element, *(np.full_like(element, part) for part in (layer.index, draws, 0))], [0, 0])
+    drawn = ((np.stack(words, 1) >> np.uint64(9)) + 0.5).reshape(-1, 2) / 2**23
+    if layer.options["type"] == "normal":
+        angles = 2 * np.pi * drawn[:, 1]
+        drawn = np.sqrt(-2 * np.log(drawn[:, :1])) * np.stack([np.cos(angles), np.sin(angles)], 1)
+    return torch.from_numpy(drawn.reshape(rows, -1)[:, : like.shape[-1]]).reshape(like.shape)
+
+
+def frequencies(layer, x):
+    angles = x[..., None] * torch.pi * 2 ** torch.arange(layer.options["octaves"])
+    return torch.stack([angles.sin(), angles.cos()], -1).flatten(-3)
+
+
+def weigh_samples(losses, weights):
+    """`losses` has one value for each vector, and `weights` is empty or holds one tensor."""
+    return (losses.reshape(len(losses), -1) * weights[0].reshape(len(losses), -1)).view_as(losses) if weights else losses
+
+
+def point_loss(function, *keys):
+    def loss(layer, x, y, *weights):
+        settings = {key: layer.options[key] for key in keys if key in layer.options}
+        return weigh_samples(function(x, y, reduction="none", **settings).mean(-1, keepdim=True), weights)
+
+    return loss
+
+
+def cross_entropy(layer, scores, targets, *weights):
+    settings = {"ignore_index": layer.options.get("ignore", -100), "label_smoothing": layer.options.get("smoothing", 0)}
+    if layer.options.get("class_weights"):
+        weights, settings["weight"] = weights[:-1], weights[-1][0]
+    rows = scores.flatten(0, -2), targets.flatten(0, scores.dim() - 2)
+    mean = F.cross_entropy(*rows, **settings)
+    if not weights:
+        return mean
+    each = F.cross_entropy(*rows, reduction="none", **settings).view(scores.shape[:-1])
+    return weigh_samples(each, weights).sum() * (mean / each.sum()).detach()  # over PyTorch's own divisor
 
 
 def mean_pool(_, x, lengths=None):
@@ -204,16 +261,48 @@ LAYERS = {
     "softmax": lambda _, x: x.softmax(-1),
     "flatten": lambda _, x: x.flatten(1),
     "reshape": lambda layer, x: x.reshape(len(x), *layer.options["shape"]),
-    "add": lambda _, *terms: sum(terms),
-    "multiply": lambda _, *factors: functools.reduce(torch.mul, factors),
+    "add": broadcasting(torch.add),
+    "multiply": broadcasting(torch.multiply),
+    "subtract": broadcasting(torch.subtract),
+    "divide": broadcasting(torch.divide),
+    "minimum": broadcasting(torch.minimum),
+    "maximum": broadcasting(torch.maximum),
+    "square": lambda _, x: x.square(),
+    "sqrt": lambda _, x: x.sqrt(),
+    "exp": lambda _, x: x.exp(),
+    "log": lambda _, x: x.log(),
+    "abs": lambda _, x: x.abs(),
+    "sine": lambda layer, x: (x * layer.options.get("frequency", 1)).sin(),
+    "softplus": lambda _, x: F.softplus(x),
+    "elu": lambda layer, x: F.elu(x, layer.options.get("alpha", 1)),
+    "frequencies": frequencies,
+    "parameter": lambda layer: layer.weight[None],
+    "constant": lambda layer: layer.value[None],
+    "normal": noise,
+    "uniform": noise,
+    "stop_gradient": lambda _, x: x.detach(),
+    "clamp": lambda layer, x: x.clamp(layer.options.get("low"), layer.options.get("high")),
+    "log_softmax": lambda _, x: x.log_softmax(-1),
+    "pick": lambda _, x, labels: x.gather(-1, labels[..., None]),
+    "slice": lambda layer, x: x.narrow(axis_of(layer), layer.options.get("first", 0), layer.options["count"]),
+    "transpose": lambda layer, x: x.transpose(axis_of(layer, "first", -2), axis_of(layer, "second")),
+    "matmul": matmul,
+    "sum": lambda layer, x: x.sum(axis_of(layer), keepdim=True),
+    "mean": lambda layer, x: x.mean(axis_of(layer), keepdim=True),
+    "max": lambda layer, x: x.amax(axis_of(layer), keepdim=True),
+    "derivative": lambda _, y, x: torch.autograd.grad(y.sum(), x, create_graph=True)[0],
     "concat": concat,
     "dropout": dropout,
     "scale": lambda layer, x: x * layer.options.get("scale", 1) + layer.options.get("shift", 0),
     "standardize": lambda layer, x: (x - layer.mean) / layer.std,
     "cross_entropy": cross_entropy,
-    "mse": lambda _, x, y: F.mse_loss(x, y, reduction="none").mean(-1, keepdim=True),
+    "mse": point_loss(F.mse_loss),
+    "l1": point_loss(F.l1_loss),
+    "huber": point_loss(F.huber_loss, "delta"),
+    "binary_cross_entropy": point_loss(F.binary_cross_entropy_with_logits),
+    "soft_cross_entropy": cross_entropy,
 }
-LOSSES = {"cross_entropy", "mse"}
+LOSSES = {"cross_entropy", "mse", "l1", "huber", "binary_cross_entropy", "soft_cross_entropy"}
 
 
 def swiglu_layers(name, flow):
@@ -251,7 +340,7 @@ def spelled_out(description):
     def append(entry, flow=None):
         if "name" not in entry:
             counts[entry["type"]] = counts.get(entry["type"], 0) + 1
-        sources = entry.get("from", flow)
+        sources = [] if entry["type"] in ("parameter", "constant") else entry.get("from", flow)
         name = entry.get("name") or f"{entry['type']}_{counts[entry['type']]}"
         nodes.append({**entry, "name": name, "from": [sources] if isinstance(sources, str) else sources})
         return name
@@ -284,7 +373,7 @@ def spelled_out(description):
 class Reference:
     def __init__(self, description, weights):
         self.nodes = spelled_out(description)
-        frozen = {node["name"] for node in self.nodes if node.get("frozen")}
+        frozen = {node["name"] for node in self.nodes if node.get("frozen") or node.get("trail")}
         self.weights = {
             name: torch.tensor(array, requires_grad=owner not in frozen and role in ("weight", "bias"))
             for name, array in weights.items()
@@ -299,12 +388,13 @@ class Reference:
         values, loss, predictions = dict(inputs), 0, []
         for index, node in enumerate(self.nodes):
             if node["name"] not in inputs:
-                prefix = node.get("share", node["name"]) + "."
+                prefix = (node["name"] if node.get("trail") else node.get("share", node["name"])) + "."
                 own = {name.removeprefix(prefix): w for name, w in self.weights.items() if name.startswith(prefix)}
+                own = {role: w.detach() if node.get("detach") else w for role, w in own.items()}
                 layer = SimpleNamespace(**{"weight": None, "bias": None, **own}, options=node, index=index, draws=draws)
                 values[node["name"]] = LAYERS[node["type"]](layer, *(values[name] for name in node["from"]))
             if weight := node.get("loss_weight", node["type"] in LOSSES):
                 loss = loss + weight * values[node["name"]].mean()
             if node["type"] in LOSSES:
                 predictions.append(values[node["from"][0]])
-        return loss, predictions[0]
+        return loss, predictions[0] if predictions else None

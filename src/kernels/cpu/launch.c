@@ -21,7 +21,8 @@ static void run_rows(const cpu_launch *work, const op *o, span rows) {
     }
     case OP_ROW_NORM:
     case OP_ROW_NORM_SLOPE: row_norm_rows(work, o, rows); break;
-    default: (o->kind < OP_SOFTMAX ? sequence_rows : score_rows)(work, o, rows);
+    default:
+        (o->kind <= OP_HEAD_DOTS ? sequence_rows : o->kind < OP_SOFTMAX ? general_rows : score_rows)(work, o, rows);
     }
 }
 

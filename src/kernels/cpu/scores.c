@@ -79,17 +79,17 @@ static real point_loss_row(const cpu_launch *work, const op *o, int64_t row, rea
     real *gradient = row_of(matrix_of(work, o->out[0]), row);
     double total = 0;
     for (int64_t col = 0; col < predictions.cols; col++)
-        total += point_loss_value((point_loss)o->variant, in[col], wanted[col]);
+        total += point_loss_value((point_loss)o->variant, in[col], wanted[col], R(o->scalar[1]));
     real loss = R(total / (double)predictions.cols);
     scale = gradient_scale(loss, scale) / R(predictions.cols);
     for (int64_t col = 0; gradient && col < predictions.cols; col++)
-        gradient[col] = scale * point_loss_slope((point_loss)o->variant, in[col], wanted[col]);
+        gradient[col] = scale * point_loss_slope((point_loss)o->variant, in[col], wanted[col], R(o->scalar[1]));
     return loss;
 }
 
 static void loss_row(const cpu_launch *work, const op *o, int64_t row) {
     real scale = R(o->scalar[0]) * (o->in[2] ? *row_of(matrix_of(work, o->in[2]), row) : R(1));
-    if (o->in[3]) scale /= *(real *)data_of(work, o->in[3]);
+    if (o->in[3]) scale = share_of_total(scale, *(real *)data_of(work, o->in[3]));
     real loss = (o->kind == OP_CROSS_ENTROPY ? cross_entropy_row : point_loss_row)(work, o, row, scale);
     if (!o->out[1]) return;
     *row_of(matrix_of(work, o->out[1]), row) = loss;

@@ -72,6 +72,7 @@ static inline void check_finite(const cpu_launch *work, const real *values, int6
 
 #define multiply VARIANT(multiply)
 #define sequence_rows VARIANT(sequence_rows)
+#define general_rows VARIANT(general_rows)
 #define row_norm_rows VARIANT(row_norm_rows)
 #define run_attention VARIANT(run_attention)
 #define run_row_sums VARIANT(run_row_sums)
@@ -113,6 +114,9 @@ void score_rows(const cpu_launch *work, const op *o, span rows);
 /* sequence.c: from OP_POSITIONS to OP_HEAD_DOTS, and OP_ROW_SUMS */
 void sequence_rows(const cpu_launch *work, const op *o, span rows);
 void run_row_sums(const cpu_launch *work);
+
+/* general.c: from OP_ALONG_COLUMNS to OP_OCTAVES */
+void general_rows(const cpu_launch *work, const op *o, span rows);
 
 /* row_norm.c */
 void row_norm_rows(const cpu_launch *work, const op *o, span rows);

@@ -113,6 +113,10 @@ static step_form form_of(const chain_builder *b, const op *o) {
     return !o->transposed && !o->in[2] && o->variant == FN_RELU_SLOPE && all_narrow ? PRODUCT_RELU_SLOPE : PRODUCT_ANY;
 }
 
+static bool is_usual_loss(const op *o) {
+    return o->kind == OP_CROSS_ENTROPY || (o->kind == OP_POINT_LOSS && o->variant <= LOSS_SQUARED_ERROR && !o->in[3]);
+}
+
 static void add_step(chain_builder *b, const op *o) {
     const value *in = value_of(b->program, o->in[0]), *out = value_of(b->program, o->out[0]);
     chain_step *step = &b->args->steps[b->args->step_count++];
@@ -137,7 +141,7 @@ static void add_step(chain_builder *b, const op *o) {
         step->groups =
             (int32_t)(o->kind == OP_STORE ? in->stride : round_up(out->cols, b->from->launch->slot_count ? 16 : 8)) / 8;
         step->reciprocal = reciprocal_of(step->groups);
-        if (op_is_loss(o) && round_up(in->cols, 16) == 2 << step->shift) step->form = SHORT_LOSS;
+        if (is_usual_loss(o) && round_up(in->cols, 16) == 2 << step->shift) step->form = SHORT_LOSS;
         if (o->kind == OP_LOAD && step->holds_integers) step->form = LABELS;
         if (o->kind == OP_ROW_NORM || o->kind == OP_ROW_NORM_SLOPE)
             step->shift = step->groups >= 64 ? 5 : step->groups >= 16 ? 4 : 3;
@@ -146,6 +150,10 @@ static void add_step(chain_builder *b, const op *o) {
         if (o->kind == OP_ROTARY) step->in_cols = o->variant;
         if (o->kind == OP_MASK) step->in_cols = (int32_t)o->scalar[0];
         if (o->kind == OP_POSITIONS) step->in_cols = (int32_t)o->scalar[0];
+        if (o->kind == OP_TRANSPOSE || o->kind == OP_PICK)
+            step->in_cols = (int32_t)value_of(b->program, o->in[1])->cols;
+        if (o->kind == OP_TRANSPOSE) memcpy(&step->scalar, &o->swap, sizeof o->swap);
+        if (o->kind == OP_ALONG_COLUMNS || o->kind == OP_ALONG_ROWS) memcpy(&step->scalar, &o->axis, sizeof o->axis);
     }
     for (int i = 0; i < ROW_OP_INPUTS; i++) set_operand(b, o, step, i, i == 1 && !o->in[1] ? o->in[0] : o->in[i]);
     for (int i = 0; i < ROW_OP_OUTPUTS; i++) set_operand(b, o, step, ROW_OP_INPUTS + i, o->out[i]);
@@ -181,6 +189,9 @@ void describe_chain(const call_source *from, kernel_call *call) {
     args->early_steps = args->step_count;
     for (int i = 0; i < l->op_count; i++)
         if (!(l->early_ops >> i & 1)) add_step(&b, &ops[i]);
+    for (chain_step *step = args->steps; step < args->steps + args->step_count; step++)
+        if (step->form == LABELS && args->buffers[step->index].rows_per_sample != args->rows_per_sample)
+            step->form = PLAIN;
     /* A label is loaded by the thread that found its sample. */
     if (args->early_steps) args->steps[0].skips_barrier = args->steps[0].holds_integers;
     call->kernel = l->stream_stages ? streaming_chain_kernel_for(from->target->narrow)

@@ -105,7 +105,7 @@ template <class T, bool SHORT, class Tile> struct RowLanes {
         put(1, loss);
 
         E scale = scalar_of<E>(step.scalar, 0);
-        if (tile.has_in(step, 3)) scale /= pair(3, 0)[0];
+        if (tile.has_in(step, 3)) scale = SHORT ? scale / pair(3, 0)[0] : share_of_total(scale, pair(3, 0)[0]);
         return gradient_scale(loss, tile.has_in(step, 2) ? scale * pair(2, 0)[0] : scale);
     }
 
@@ -126,10 +126,12 @@ template <class T, bool SHORT, class Tile> struct RowLanes {
 
     // Without a target, the step names its prediction twice.
     DEVICE void point_loss_row() const {
-        auto kind = point_loss(step.variant);
-        E share = E(1) / step.in_cols, loss = share * sum<1>([&](E x, E y) { return point_loss_value(kind, x, y); });
+        auto kind = !SHORT ? point_loss(step.variant) : step.variant ? LOSS_SQUARED_ERROR : LOSS_IDENTITY;
+        E delta = scalar_of<E>(step.scalar, 1);
+        E share = E(1) / step.in_cols,
+          loss = share * sum<1>([&](E x, E y) { return point_loss_value(kind, x, y, delta); });
         E scale = settle_loss(loss) * share;
-        produce<1>([&](int, E x, E y) { return scale * point_loss_slope(kind, x, y); });
+        produce<1>([&](int, E x, E y) { return scale * point_loss_slope(kind, x, y, delta); });
         report(loss);
     }
 
@@ -173,10 +175,16 @@ template <class T, bool SHORT, class Tile> struct RowLanes {
     }
 };
 
-template <class T, bool SHORT, class Tile> DEVICE void score_step(const Tile &tile, const chain_step &step) {
+template <class T, bool SHORT, class Tile, class Visit>
+DEVICE void for_row_lanes(const Tile &tile, const chain_step &step, Visit visit) {
 #pragma unroll 1
     for (int first = tile.warp * 32 >> step.shift; first < tile.rows; first += blockDim.x >> step.shift) {
         int row = first + (lane_index() >> step.shift);
-        RowLanes<T, SHORT, Tile>{tile, step, min(row, tile.rows - 1), row < tile.rows}.run();
+        visit(RowLanes<T, SHORT, Tile>{tile, step, min(row, tile.rows - 1), row < tile.rows});
     }
+}
+
+template <class T, bool SHORT, class Tile> DEVICE void score_step(const Tile &tile, const chain_step &step) {
+    for_row_lanes<T, SHORT>(
+        tile, step, [](const auto &lanes) __attribute__((always_inline)) { lanes.run(); });
 }

@@ -1,7 +1,7 @@
 // Chain steps on tokens and positions. Their `in_cols` holds what describe_chain says.
 #pragma once
 
-#include "kernels/cuda/chain_tile.cuh"
+#include "kernels/cuda/chain_general.cuh"
 #include "kernels/formulas/attention.h"
 
 template <class T> DEVICE Reals<T, 8> report_and_spoil(const run_args &run, int node, int32_t label) {
@@ -94,6 +94,7 @@ template <class T, class Tile> DEVICE void sequence_step(const Tile &tile, const
         });
     case OP_MASK: return mask_step<T>(tile, step);
     case OP_ROTARY: return rotary_step<T>(tile, step);
-    default: return head_dots_step<T>(tile, step);
+    case OP_HEAD_DOTS: return head_dots_step<T>(tile, step);
+    default: return general_step<T>(tile, step);
     }
 }

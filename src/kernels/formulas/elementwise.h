@@ -23,6 +23,16 @@ FORMULA real gelu_tanh_slope(real x) {
     return gate + x * gate * (R(1) - gate) * R(1.5957691216057307118) * (R(1) + R(3 * 0.044715) * x * x);
 }
 
+/* A sine's angle is in half turns, which need no long division to be brought into range. */
+LONG_FORMULA real sine_of(real half_turns) { return SIN_PI(half_turns); }
+LONG_FORMULA real cosine_of(real half_turns) { return COS_PI(half_turns); }
+LONG_FORMULA real logarithm(real x) { return log(x); }
+LONG_FORMULA real softplus(real x) { return (x < 0 ? R(0) : x) + log1p(exp(-fabs(x))); }
+LONG_FORMULA real elu(real x, real alpha) { return x > 0 ? x : alpha * expm1(x); }
+
+FORMULA real sign_of(real x) { return x > 0 ? R(1) : x < 0 ? R(-1) : x; }
+FORMULA real clamped(real x, real low, real high) { return x < low ? low : x > high ? high : x; }
+
 /* A slope takes the incoming gradient as `a` and the activation's input or output as `b`.
  * Comparisons are written so that NaN passes through. */
 FORMULA real apply_function(function f, real a, real b, real scalar0, real scalar1) {
@@ -33,6 +43,13 @@ FORMULA real apply_function(function f, real a, real b, real scalar0, real scala
     case FN_SUBTRACT: return a - b;
     case FN_MULTIPLY: return a * b;
     case FN_DIVIDE: return a / b;
+    case FN_MIN: return a < b || a != a ? a : b;
+    case FN_MAX: return a > b || a != a ? a : b;
+    case FN_STEP: return a > b ? R(1) : a == b ? R(0.5) : R(0);
+    case FN_SQRT: return sqrt(a);
+    case FN_EXP: return exp(a);
+    case FN_LOG: return logarithm(a);
+    case FN_DETACH: return a;
     case FN_RELU: return a < 0 ? R(0) : a;
     case FN_RELU_SLOPE: return b <= 0 ? R(0) : a;
     case FN_LEAKY_RELU: return a < 0 ? a * scalar0 : a;
@@ -47,6 +64,16 @@ FORMULA real apply_function(function f, real a, real b, real scalar0, real scala
     case FN_GELU_SLOPE: return a * gelu_slope(b);
     case FN_GELU_TANH: return a * gelu_tanh_gate(a);
     case FN_GELU_TANH_SLOPE: return a * gelu_tanh_slope(b);
+    case FN_SINE: return sine_of(a * scalar0);
+    case FN_SINE_SLOPE: return a * (R(3.14159265358979323846) * scalar0) * cosine_of(b * scalar0);
+    case FN_SOFTPLUS: return softplus(a);
+    case FN_SOFTPLUS_SLOPE: return a * logistic(b);
+    case FN_ELU: return elu(a, scalar0);
+    case FN_ELU_SLOPE: return b > 0 ? a : a * (b + scalar0);
+    case FN_ABS: return fabs(a);
+    case FN_ABS_SLOPE: return a * sign_of(b);
+    case FN_CLAMP: return clamped(a, scalar0, scalar1);
+    case FN_CLAMP_SLOPE: return b < scalar0 || b > scalar1 ? R(0) : a;
     }
     return a;
 }

@@ -7,6 +7,7 @@
 
 #ifdef __cplusplus
 #define FORMULA template <class real> __device__ __forceinline__
+#define LONG_FORMULA template <class real> __device__ __noinline__
 #define PLAIN_FORMULA __device__ __forceinline__
 #define LEADING_ZEROS __clz
 #define COS_PI cospi
@@ -15,6 +16,7 @@
 #include <tgmath.h>
 typedef WICK_REAL real;
 #define FORMULA static inline __attribute__((always_inline))
+#define LONG_FORMULA FORMULA
 #define PLAIN_FORMULA static inline
 #define LEADING_ZEROS __builtin_clz
 #define COS_PI(x) R(cos(M_PI *(double)(x)))

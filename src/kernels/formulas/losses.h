@@ -1,24 +1,43 @@
 /* Each loss and its slope. */
 #pragma once
 
-#include "core/functions.h"
-#include "kernels/formulas/formula.h"
+#include "kernels/formulas/elementwise.h"
 
-FORMULA real point_loss_value(point_loss kind, real prediction, real target) {
+FORMULA real huber(real size, real delta) {
+    return size < delta ? R(0.5) * size * size : delta * (size - R(0.5) * delta);
+}
+
+/* Written so that a confident, right answer loses no digits to cancelling. */
+FORMULA real binary_entropy(real logit, real target) {
+    return softplus(-fabs(logit)) + logit * (logit > 0 ? R(1) - target : -target);
+}
+
+FORMULA real point_loss_value(point_loss kind, real prediction, real target, real delta) {
     switch (kind) {
     case LOSS_IDENTITY: return prediction;
     case LOSS_SQUARED_ERROR: return (prediction - target) * (prediction - target);
+    case LOSS_ABSOLUTE_ERROR: return fabs(prediction - target);
+    case LOSS_HUBER: return huber(fabs(prediction - target), delta);
+    case LOSS_BINARY:
+    case LOSS_BINARY_TARGET: return binary_entropy(prediction, target);
     }
     return 0;
 }
 
-FORMULA real point_loss_slope(point_loss kind, real prediction, real target) {
+FORMULA real point_loss_slope(point_loss kind, real prediction, real target, real delta) {
     switch (kind) {
     case LOSS_IDENTITY: return 1;
     case LOSS_SQUARED_ERROR: return R(2) * (prediction - target);
+    case LOSS_ABSOLUTE_ERROR: return sign_of(prediction - target);
+    case LOSS_HUBER: return clamped(prediction - target, -delta, delta);
+    case LOSS_BINARY: return logistic(prediction) - target;
+    case LOSS_BINARY_TARGET: return -prediction;
     }
     return 0;
 }
+
+/* A mean over nothing has no gradient. */
+FORMULA real share_of_total(real scale, real total) { return total == 0 ? R(0) : scale / total; }
 
 /* `peak` is the row's largest logit, and `total` the sum of softmax_term over the row. */
 FORMULA real softmax_term(real logit, real peak) { return exp(logit - peak); }
