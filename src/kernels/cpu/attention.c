@@ -107,10 +107,10 @@ static void attend(attention_tile t, bool valid) {
         for (int q = 0; q < t.queries.count; q++) {
             real before = peaks[q];
             for (int k = 0; k < t.keys.count; k++) peaks[q] = scores[k][q] > peaks[q] ? scores[k][q] : peaks[q];
-            real peak = peaks[q] == -INFINITY ? 0 : peaks[q], fading = exp(before - peak), total = 0;
+            real peak = peaks[q] == -INFINITY ? 0 : peaks[q], fading = QUICK(exp, before - peak), total = 0;
             for (int i = 0; i < size; i++) at(out, q)[i] *= fading;
             for (int k = 0; k < t.keys.count; k++) {
-                real term = exp(scores[k][q] - peak);
+                real term = QUICK(exp, scores[k][q] - peak);
                 total += term;
                 scores[k][q] = term * factors[k][q];
             }
@@ -142,7 +142,7 @@ static void go_back(attention_tile t, value_id key_gradients) {
         draw_factors(&t, factors);
         for (int k = 0; k < t.keys.count; k++)
             for (int q = 0; q < t.queries.count; q++) {
-                real probability = exp(weights[k][q] - *at(totals, q));
+                real probability = QUICK(exp, weights[k][q] - *at(totals, q));
                 slopes[k][q] = scale * score_slope(probability, slopes[k][q], factors[k][q], *at(dots, q));
                 weights[k][q] = probability * factors[k][q];
             }

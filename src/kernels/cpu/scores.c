@@ -73,18 +73,29 @@ static real cross_entropy_row(const cpu_launch *work, const op *o, int64_t row, 
     return loss;
 }
 
-static real point_loss_row(const cpu_launch *work, const op *o, int64_t row, real scale) {
+/* The terms wait in a short array, so that a known kind's formula vectorises although its sum is in order. */
+FORMULA real point_loss_of_kind(point_loss kind, const cpu_launch *work, const op *o, int64_t row, real scale) {
+    enum { PIECE = 64 };
     matrix predictions = matrix_of(work, o->in[0]);
     const real *in = row_of(predictions, row), *wanted = o->in[1] ? row_of(matrix_of(work, o->in[1]), row) : in;
-    real *gradient = row_of(matrix_of(work, o->out[0]), row);
+    real *gradient = row_of(matrix_of(work, o->out[0]), row), delta = R(o->scalar[1]), terms[PIECE];
     double total = 0;
-    for (int64_t col = 0; col < predictions.cols; col++)
-        total += point_loss_value((point_loss)o->variant, in[col], wanted[col], R(o->scalar[1]));
+    for (int64_t first = 0; first < predictions.cols; first += PIECE) {
+        int64_t count = smaller(PIECE, predictions.cols - first);
+        for (int64_t i = 0; i < count; i++) terms[i] = point_loss_value(kind, in[first + i], wanted[first + i], delta);
+        for (int64_t i = 0; i < count; i++) total += terms[i];
+    }
     real loss = R(total / (double)predictions.cols);
     scale = gradient_scale(loss, scale) / R(predictions.cols);
     for (int64_t col = 0; gradient && col < predictions.cols; col++)
-        gradient[col] = scale * point_loss_slope((point_loss)o->variant, in[col], wanted[col], R(o->scalar[1]));
+        gradient[col] = scale * point_loss_slope(kind, in[col], wanted[col], delta);
     return loss;
+}
+
+static real point_loss_row(const cpu_launch *work, const op *o, int64_t row, real scale) {
+    if (o->variant == LOSS_SQUARED_ERROR) return point_loss_of_kind(LOSS_SQUARED_ERROR, work, o, row, scale);
+    if (o->variant == LOSS_BINARY) return point_loss_of_kind(LOSS_BINARY, work, o, row, scale);
+    return point_loss_of_kind((point_loss)o->variant, work, o, row, scale);
 }
 
 static void loss_row(const cpu_launch *work, const op *o, int64_t row) {

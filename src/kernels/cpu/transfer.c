@@ -5,11 +5,6 @@
 #include "kernels/formulas/random.h"
 
 /* Not every supported compiler has _Float16 or __bf16. */
-typedef union {
-    float number;
-    uint32_t bits;
-} float_bits;
-
 static float from_bfloat16(uint16_t bits) { return (float_bits){.bits = (uint32_t)bits << 16}.number; }
 
 static uint16_t to_bfloat16(float x) {

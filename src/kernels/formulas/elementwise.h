@@ -4,16 +4,16 @@
 #include "core/functions.h"
 #include "kernels/formulas/formula.h"
 
-FORMULA real logistic(real x) { return R(1) / (R(1) + exp(-x)); }
+FORMULA real logistic(real x) { return R(1) / (R(1) + QUICK(exp, -x)); }
 
 FORMULA real swish_slope(real x) {
     real s = logistic(x);
     return s * (R(1) + x * (R(1) - s));
 }
 
-FORMULA real normal_cdf(real x) { return R(0.5) * (R(1) + erf(x * R(0.70710678118654752440))); }
+FORMULA real normal_cdf(real x) { return R(0.5) * (R(1) + QUICK(erf, x * R(0.70710678118654752440))); }
 
-FORMULA real gelu_slope(real x) { return normal_cdf(x) + x * exp(R(-0.5) * x * x) * R(0.39894228040143267794); }
+FORMULA real gelu_slope(real x) { return normal_cdf(x) + x * QUICK(exp, R(-0.5) * x * x) * R(0.39894228040143267794); }
 
 /* (1 + tanh(u)) / 2 is logistic(2u), which takes one exponential. */
 FORMULA real gelu_tanh_gate(real x) { return logistic(R(1.5957691216057307118) * x * (R(1) + R(0.044715) * x * x)); }
@@ -24,11 +24,14 @@ FORMULA real gelu_tanh_slope(real x) {
 }
 
 /* A sine's angle is in half turns, which need no long division to be brought into range. */
-LONG_FORMULA real sine_of(real half_turns) { return SIN_PI(half_turns); }
-LONG_FORMULA real cosine_of(real half_turns) { return COS_PI(half_turns); }
+LONG_FORMULA real sine_of(real half_turns) { return QUICK(sinpi, half_turns); }
+LONG_FORMULA real cosine_of(real half_turns) { return QUICK(cospi, half_turns); }
 LONG_FORMULA real logarithm(real x) { return log(x); }
-LONG_FORMULA real softplus(real x) { return (x < 0 ? R(0) : x) + log1p(exp(-fabs(x))); }
-LONG_FORMULA real elu(real x, real alpha) { return x > 0 ? x : alpha * expm1(x); }
+LONG_FORMULA real softplus(real x) {
+    real fading = QUICK(exp, -fabs(x));
+    return (x < 0 ? R(0) : x) + QUICK(log1p, fading);
+}
+LONG_FORMULA real elu(real x, real alpha) { return x > 0 ? x : alpha * QUICK(expm1, x); }
 
 FORMULA real sign_of(real x) { return x > 0 ? R(1) : x < 0 ? R(-1) : x; }
 FORMULA real clamped(real x, real low, real high) { return x < low ? low : x > high ? high : x; }
@@ -47,7 +50,7 @@ FORMULA real apply_function(function f, real a, real b, real scalar0, real scala
     case FN_MAX: return a > b || a != a ? a : b;
     case FN_STEP: return a > b ? R(1) : a == b ? R(0.5) : R(0);
     case FN_SQRT: return sqrt(a);
-    case FN_EXP: return exp(a);
+    case FN_EXP: return QUICK(exp, a);
     case FN_LOG: return logarithm(a);
     case FN_DETACH: return a;
     case FN_RELU: return a < 0 ? R(0) : a;
@@ -56,7 +59,7 @@ FORMULA real apply_function(function f, real a, real b, real scalar0, real scala
     case FN_LEAKY_RELU_SLOPE: return b <= 0 ? a * scalar0 : a;
     case FN_SIGMOID: return logistic(a);
     case FN_SIGMOID_SLOPE: return a * b * (R(1) - b);
-    case FN_TANH: return tanh(a);
+    case FN_TANH: return QUICK(tanh, a);
     case FN_TANH_SLOPE: return a * (R(1) - b * b);
     case FN_SWISH: return a * logistic(a);
     case FN_SWISH_SLOPE: return a * swish_slope(b);

@@ -12,7 +12,10 @@
 #define LEADING_ZEROS __clz
 #define COS_PI cospi
 #define SIN_PI sinpi
+#define QUICK(name, x) name(x)
 #else
+#include "kernels/formulas/float_math.h"
+
 #include <tgmath.h>
 typedef WICK_REAL real;
 #define FORMULA static inline __attribute__((always_inline))
@@ -21,6 +24,15 @@ typedef WICK_REAL real;
 #define LEADING_ZEROS __builtin_clz
 #define COS_PI(x) R(cos(M_PI *(double)(x)))
 #define SIN_PI(x) R(sin(M_PI *(double)(x)))
+/* A function of float_math.h in float32, and the C library's in float64. */
+#define QUICK(name, x) (sizeof(real) == sizeof(float) ? (real)float_##name((float)(x)) : (real)DOUBLE_##name(x))
+#define DOUBLE_exp exp
+#define DOUBLE_expm1 expm1
+#define DOUBLE_tanh tanh
+#define DOUBLE_erf erf
+#define DOUBLE_log1p log1p
+#define DOUBLE_sinpi SIN_PI
+#define DOUBLE_cospi COS_PI
 #endif
 
 /* A constant that does not drag float arithmetic into double. */
