@@ -163,7 +163,9 @@ def frequencies(layer, x):
 
 def weigh_samples(losses, weights):
     """`losses` has one value for each vector, and `weights` is empty or holds one tensor."""
-    return (losses.reshape(len(losses), -1) * weights[0].reshape(len(losses), -1)).view_as(losses) if weights else losses
+    return (
+        (losses.reshape(len(losses), -1) * weights[0].reshape(len(losses), -1)).view_as(losses) if weights else losses
+    )
 
 
 def point_loss(function, *keys):
