@@ -201,7 +201,7 @@ TEST(every_layer_has_a_case) {
 int main(int argc, char **argv) {
     choose_device(argc, argv);
     cases = json_load_file("layer_cases.json", JSON_REJECT_DUPLICATES, NULL);
-    struct CMUnitTest tests[128] = {T(every_layer_has_a_case)};
+    struct CMUnitTest tests[256] = {T(every_layer_has_a_case)};
     size_t count = 1;
     const char *name;
     json_t *row;

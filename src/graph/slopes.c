@@ -80,7 +80,8 @@ value_id second_operand_gradient(program *p, const op *o, value_id gradient) {
     case FN_MAX: return winning_share(p, o, gradient, 1);
     default: {
         value_id change = curvature(p, o);
-        return change ? times(p, times(p, gradient, o->in[0]), change) : 0;
+        /* The inner product is the same in every walk through this op. */
+        return change ? times(p, gradient, times(p, o->in[0], change)) : 0;
     }
     }
 }

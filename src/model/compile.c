@@ -1,5 +1,6 @@
 /* Assembles the program for a request from its forward, backward and update parts, and has it planned. */
 #include "graph/backward.h"
+#include "graph/repeats.h"
 #include "model/lower.h"
 
 #include <stdlib.h>
@@ -127,24 +128,48 @@ static value_id gradient_place(const lowering *l, int index) {
     return program_copy_value(l->program, parameter_value(l->model, index, SPACE_GRADIENTS));
 }
 
-/* Adds each term to its parameter's gradient. `totals` gets each parameter's latest sum. */
-static wick_status collect_terms(lowering *l, const backward_walk *walk, value_id *totals) {
-    int *owners = calloc((size_t)walk->value_count + (size_t)parameter_count(l->model), sizeof *owners);
-    if (!owners) return NO_MEMORY();
-    for (int i = 0; i < parameter_count(l->model); i++) owners[l->parameters[i]] = i;
-    int *terms_left = owners + walk->value_count;
-    FOR_EACH (term, walk->terms) terms_left[owners[term->weights]]++;
+typedef struct {
+    int parameter, terms_left;
+    value_id unpaired;
+} gradient_sum;
+
+/* Adds up terms in pairs, since an op cannot share a launch with one that it reads. Leaves those that need another
+ * round. `sums` is indexed by the weights' value. */
+static void collect_round(lowering *l, backward_walk *walk, gradient_sum *sums, value_id *totals) {
+    program *p = l->program;
+    int kept = 0;
+    FOR_EACH (term, walk->terms) sums[term->weights] = (gradient_sum){sums[term->weights].parameter};
+    FOR_EACH (term, walk->terms) sums[term->weights].terms_left++;
+    FOR_EACH (term, walk->terms)
+        totals[sums[term->weights].parameter] =
+            sums[term->weights].terms_left > 2 ? 0 : gradient_place(l, sums[term->weights].parameter);
     FOR_EACH (term, walk->terms) {
-        int index = owners[term->weights];
-        value_id before = totals[index] || !l->model->has_gradient[index] ? totals[index] : gradient_place(l, index);
-        /* One op takes the first two terms, since it could not share a launch with one that it reads. */
-        totals[index] =
-            --terms_left[index] && !before
-                ? term->gradient
-                : program_emit(l->program,
-                               (op){OP_COLLECT, {term->gradient, before}, .out = {gradient_place(l, index)}});
+        gradient_sum *sum = &sums[term->weights];
+        value_id result = totals[sum->parameter], other = sum->unpaired;
+        sum->unpaired = --sum->terms_left && !other ? term->gradient : 0;
+        if (sum->unpaired) continue;
+        if (!result && other) result = program_keep_exact(p, program_value_like(p, other));
+        if (result)
+            program_emit(
+                p, (op){OP_COLLECT, {other ? other : term->gradient, other ? term->gradient : 0}, .out = {result}});
+        if (!totals[sum->parameter])
+            walk->terms.items[kept++] = (gradient_term){term->weights, result ? result : term->gradient};
     }
-    free(owners);
+    walk->terms.count = kept;
+}
+
+/* `totals` gets the gradient of each parameter that has a term. One from earlier calls is a term too. */
+static wick_status collect_terms(lowering *l, backward_walk *walk, value_id *totals) {
+    gradient_sum *sums = calloc((size_t)walk->value_count, sizeof *sums);
+    if (!sums) return NO_MEMORY();
+    FOR_EACH (term, walk->terms) sums[term->weights].terms_left++;
+    for (int i = 0; i < parameter_count(l->model); i++) {
+        sums[l->parameters[i]].parameter = i;
+        if (sums[l->parameters[i]].terms_left && l->model->has_gradient[i])
+            l->program->failed |= !LIST_PUSH(walk->terms, (gradient_term){l->parameters[i], gradient_place(l, i)});
+    }
+    while (walk->terms.count && !l->program->failed) collect_round(l, walk, sums, totals);
+    free(sums);
     return WICK_OK;
 }
 
@@ -272,6 +297,7 @@ wick_status compile_request(wick_model *model, compiled *result) {
     value_id *totals = calloc((size_t)parameter_count(model) + 1, sizeof *totals);
     wick_status status = lower_forward(&l, model, &result->request, &p);
     if (!status) status = totals ? assemble(&l, result, totals) : NO_MEMORY();
+    if (!status && model->device->target.fuse) remove_repeats(&p);
     if (!status) status = plan_build(&result->plan, &p, &model->device->target);
     lowering_end(&l);
     program_free(&p);
