@@ -5,7 +5,7 @@
 
 /* "a, b, c", ending in "..." when there are too many. Starts zeroed. */
 typedef struct {
-    char text[640];
+    char text[800];
 } name_list;
 
 void name_list_add(name_list *list, const char *name);
