@@ -1,5 +1,6 @@
 /* Assembles the program for a request from its forward, backward and update parts, and has it planned. */
 #include "graph/backward.h"
+#include "graph/repeats.h"
 #include "model/lower.h"
 
 #include <stdlib.h>
@@ -9,7 +10,7 @@ static int output_binding(const lowering *l, int output) { return l->model->grap
 static void emit_stores(lowering *l) {
     program *p = l->program;
     for (int i = 0; i < l->request->output_count; i++) {
-        value_id x = lowered_node(l, l->request->outputs[i]);
+        value_id x = l->outputs[i];
         if (l->request->form == WICK_PROBABILITIES)
             x = program_emit(p, (op){OP_SOFTMAX, {x}, .out = {program_value_like(p, x)}});
         if (l->request->form == WICK_CLASSES)
@@ -22,7 +23,7 @@ static void emit_stores(lowering *l) {
 static void emit_drawing(lowering *l) {
     program *p = l->program;
     const request *r = l->request;
-    value_id scores = lowered_node(l, r->outputs[0]);
+    value_id scores = l->outputs[0];
     int64_t rows = value_of(p, scores)->rows;
     if (rows > 1) scores = program_gather(p, scores, program_positions(p, 1, 1, rows - 1, false), r->outputs[0]);
     op draw = {r->top_k > 1 ? OP_SAMPLE : OP_ARGMAX,
@@ -37,7 +38,7 @@ static void emit_drawing(lowering *l) {
 }
 
 static bool has_something_to_record(const op *o) {
-    return o->kind == OP_BLEND || o->kind == OP_GATHER || o->kind == OP_MASK ||
+    return o->kind == OP_BLEND || o->kind == OP_GATHER || o->kind == OP_MASK || o->kind == OP_PICK ||
            (o->kind == OP_ATTENTION && o->in[ATTENTION_LENGTHS]);
 }
 
@@ -60,14 +61,9 @@ static void want_parameters(const lowering *l, backward_walk *walk) {
         if (parameter_at(l->model, i)->trainable) backward_want(walk, l->parameters[i]);
 }
 
-static bool loads_real_input(const lowering *l, const op *o, uint32_t inputs) {
-    return o->kind == OP_LOAD && o->index < l->model->graph->inputs.count && inputs >> o->index & 1 &&
-           value_of(l->program, o->out[0])->type != WICK_INT32;
-}
-
 static void want_inputs(const lowering *l, backward_walk *walk, uint32_t inputs) {
-    FOR_EACH (o, l->program->ops)
-        if (loads_real_input(l, o, inputs)) backward_want(walk, o->out[0]);
+    for (int position = 0; position < l->model->graph->inputs.count; position++)
+        if (inputs >> position & 1) backward_want_input(walk, position);
 }
 
 static void seed_losses(const lowering *l, backward_walk *walk) {
@@ -77,7 +73,7 @@ static void seed_losses(const lowering *l, backward_walk *walk) {
 static void seed_outputs(lowering *l, backward_walk *walk, uint32_t outputs) {
     for (int i = 0; i < l->request->output_count; i++) {
         if (!(outputs >> i & 1)) continue;
-        value_id x = lowered_node(l, l->request->outputs[i]);
+        value_id x = l->outputs[i];
         op load = {OP_LOAD, .out = {program_value_like(l->program, x)}, .index = output_binding(l, i)};
         backward_add(walk, x, program_emit(l->program, load));
     }
@@ -117,21 +113,13 @@ static wick_status lay_out_tape(lowering *l, int64_t *bytes) {
     return WICK_OK;
 }
 
-/* An input may have been loaded in several shapes, or be of no consequence at all. */
-static void store_input_gradient(lowering *l, const backward_walk *walk, int position) {
+static void store_input_gradient(lowering *l, backward_walk *walk, int position) {
     program *p = l->program;
-    value_id sum = 0;
-    for (int index = 0; index < walk->op_count; index++) {
-        const op *o = &p->ops.items[index];
-        value_id part = loads_real_input(l, o, 1u << position) ? walk->of[o->out[0]].sum : 0;
-        if (part && sum)
-            sum = program_map(p, FN_ADD, sum, program_reshape(p, part, value_of(p, sum)->rows, value_of(p, sum)->cols));
-        else if (part)
-            sum = part;
-    }
-    if (!sum) {
+    value_id sum = backward_input_gradient(walk, position);
+    if (!sum) { /* it is of no consequence */
         wick_shape shape = input_shape(l->model, l->request, position);
-        sum = program_emit(p, (op){OP_RANDOM, .out = {program_value(p, l->request->batch, shape_size(&shape))}});
+        int64_t batch = node_batch(l->model, l->request, l->model->graph->inputs.items[position]);
+        sum = program_filled_like(p, program_value(p, batch, shape_size(&shape)), 0);
     }
     program_emit(p, (op){OP_STORE, {sum}, .index = position});
 }
@@ -140,24 +128,48 @@ static value_id gradient_place(const lowering *l, int index) {
     return program_copy_value(l->program, parameter_value(l->model, index, SPACE_GRADIENTS));
 }
 
-/* Adds each term to its parameter's gradient. `totals` gets each parameter's latest sum. */
-static wick_status collect_terms(lowering *l, const backward_walk *walk, value_id *totals) {
-    int *owners = calloc((size_t)walk->value_count + (size_t)parameter_count(l->model), sizeof *owners);
-    if (!owners) return NO_MEMORY();
-    for (int i = 0; i < parameter_count(l->model); i++) owners[l->parameters[i]] = i;
-    int *terms_left = owners + walk->value_count;
-    FOR_EACH (term, walk->terms) terms_left[owners[term->weights]]++;
+typedef struct {
+    int parameter, terms_left;
+    value_id unpaired;
+} gradient_sum;
+
+/* Adds up terms in pairs, since an op cannot share a launch with one that it reads. Leaves those that need another
+ * round. `sums` is indexed by the weights' value. */
+static void collect_round(lowering *l, backward_walk *walk, gradient_sum *sums, value_id *totals) {
+    program *p = l->program;
+    int kept = 0;
+    FOR_EACH (term, walk->terms) sums[term->weights] = (gradient_sum){sums[term->weights].parameter};
+    FOR_EACH (term, walk->terms) sums[term->weights].terms_left++;
+    FOR_EACH (term, walk->terms)
+        totals[sums[term->weights].parameter] =
+            sums[term->weights].terms_left > 2 ? 0 : gradient_place(l, sums[term->weights].parameter);
     FOR_EACH (term, walk->terms) {
-        int index = owners[term->weights];
-        value_id before = totals[index] || !l->model->has_gradient[index] ? totals[index] : gradient_place(l, index);
-        /* One op takes the first two terms, since it could not share a launch with one that it reads. */
-        totals[index] =
-            --terms_left[index] && !before
-                ? term->gradient
-                : program_emit(l->program,
-                               (op){OP_COLLECT, {term->gradient, before}, .out = {gradient_place(l, index)}});
+        gradient_sum *sum = &sums[term->weights];
+        value_id result = totals[sum->parameter], other = sum->unpaired;
+        sum->unpaired = --sum->terms_left && !other ? term->gradient : 0;
+        if (sum->unpaired) continue;
+        if (!result && other) result = program_keep_exact(p, program_value_like(p, other));
+        if (result)
+            program_emit(
+                p, (op){OP_COLLECT, {other ? other : term->gradient, other ? term->gradient : 0}, .out = {result}});
+        if (!totals[sum->parameter])
+            walk->terms.items[kept++] = (gradient_term){term->weights, result ? result : term->gradient};
     }
-    free(owners);
+    walk->terms.count = kept;
+}
+
+/* `totals` gets the gradient of each parameter that has a term. One from earlier calls is a term too. */
+static wick_status collect_terms(lowering *l, backward_walk *walk, value_id *totals) {
+    gradient_sum *sums = calloc((size_t)walk->value_count, sizeof *sums);
+    if (!sums) return NO_MEMORY();
+    FOR_EACH (term, walk->terms) sums[term->weights].terms_left++;
+    for (int i = 0; i < parameter_count(l->model); i++) {
+        sums[l->parameters[i]].parameter = i;
+        if (sums[l->parameters[i]].terms_left && l->model->has_gradient[i])
+            l->program->failed |= !LIST_PUSH(walk->terms, (gradient_term){l->parameters[i], gradient_place(l, i)});
+    }
+    while (walk->terms.count && !l->program->failed) collect_round(l, walk, sums, totals);
+    free(sums);
     return WICK_OK;
 }
 
@@ -188,6 +200,38 @@ static int update_flags_for(const wick_model *model, int index) {
            (model->optimizers[model->places[index].optimizer].settings.clip_norm > 0 ? UPDATE_CLIPS : 0);
 }
 
+/* Padding is zero in both, so the weights can be blended as one row. `updated` is the leader after its update. */
+static void emit_trailing(lowering *l, int leader, value_id updated) {
+    for (int i = leader + 1; i < parameter_count(l->model); i++) {
+        if (parameter_at(l->model, i)->leader != leader) continue;
+        value_id rows[2];
+        for (int j = 0; j < 2; j++) {
+            value v = parameter_value(l->model, j ? i : leader, SPACE_WEIGHTS);
+            v.cols = v.stride *= v.rows;
+            v.rows = 1;
+            v.taps = 0;
+            v.packed_offset = -1;
+            rows[j] = program_copy_value(l->program, v);
+        }
+        program_emit(l->program,
+                     (op){OP_BLEND, {rows[0], updated}, {rows[1]}, .scalar = {parameter_at(l->model, i)->trail}});
+    }
+}
+
+/* Comes after the run's end, since the planner moves every blend to just before that. */
+static void repack_trailing(lowering *l, const value_id *totals) {
+    program *p = l->program;
+    value_id last = 0;
+    FOR_EACH (o, p->ops)
+        if (o->kind == OP_BLEND) last = o->out[0];
+    for (int i = 0; i < parameter_count(l->model); i++) {
+        const parameter *own = parameter_at(l->model, i);
+        if (own->trail > 0 && totals[own->leader] && l->model->places[i].packed_offset >= 0)
+            program_emit(
+                p, (op){OP_PACK, {last}, .out = {program_copy_value(p, parameter_value(l->model, i, SPACE_WEIGHTS))}});
+    }
+}
+
 static void emit_updates(lowering *l, uint32_t optimizers, value_id *totals, bool *has_gradient) {
     program *p = l->program;
     const wick_model *model = l->model;
@@ -203,6 +247,7 @@ static void emit_updates(lowering *l, uint32_t optimizers, value_id *totals, boo
         program_emit(
             p,
             (op){OP_UPDATE, {totals[i]}, {weights}, update_flags_for(model, i), .index = model->places[i].optimizer});
+        emit_trailing(l, i, weights);
         p->summary.optimizers |= 1u << model->places[i].optimizer;
         has_gradient[i] = false;
     }
@@ -226,6 +271,7 @@ static wick_status assemble(lowering *l, compiled *result, value_id *totals) {
         emit_finish(l, r->kind == RUN_STEP                                 ? TALLY_TRAINING
                        : r->kind == RUN_EVALUATE || r->kind == RUN_PREDICT ? TALLY_EVALUATION
                                                                            : TALLY_LAST);
+    if (l->program->summary.is_step) repack_trailing(l, totals);
     for (int i = 0; i < r->output_count; i++) {
         wick_shape *shape = &result->output_shapes[i];
         *shape = l->shapes[r->outputs[i]];
@@ -251,6 +297,7 @@ wick_status compile_request(wick_model *model, compiled *result) {
     value_id *totals = calloc((size_t)parameter_count(model) + 1, sizeof *totals);
     wick_status status = lower_forward(&l, model, &result->request, &p);
     if (!status) status = totals ? assemble(&l, result, totals) : NO_MEMORY();
+    if (!status && model->device->target.fuse) remove_repeats(&p);
     if (!status) status = plan_build(&result->plan, &p, &model->device->target);
     lowering_end(&l);
     program_free(&p);
