@@ -91,7 +91,8 @@ typedef enum {
                        * With `variant`, rows whose label is scalar1 give 0 throughout */
     OP_POINT_LOSS,    /* the row's mean of the point_loss `variant` of in0, [in1] and scalar1 */
     /* [out1] = in0 * in1 + [in2], and out0 = the function `variant` of that and [in3].
-     * in1 is (inner, cols), or (cols, inner) with `transposed`. */
+     * in1 is (inner, cols), or (cols, inner) with `transposed`. Here and in OP_OUTER, the planner sets `index` to
+     * leave it to the vendor's library. */
     OP_PRODUCT,
 
     OP_RESHAPE, /* out0 = in0's elements in the same order */

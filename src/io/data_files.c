@@ -130,7 +130,7 @@ static int list_names(const wick_model *model, array_names *names) {
     FOR_EACH (input, graph->inputs) {
         bool feeds = model->feeds_output[*input];
         int holder = graph_find(graph, usual[feeds]);
-        bool is_free = holder < 0 || node_at(graph, holder)->input_count;
+        bool is_free = holder < 0 || node_at(graph, holder)->input_count || !node_at(graph, holder)->sources;
         names[count++] =
             (array_names){node_at(graph, *input)->name, counts[feeds] == 1 && is_free ? usual[feeds] : NULL};
     }

@@ -2,8 +2,7 @@
  * model's own device. */
 #include "core/options.h"
 #include "layers/layers.h"
-#include "model/data.h"
-#include "model/model.h"
+#include "model/random_batch.h"
 
 #include <float.h>
 #include <math.h>
@@ -25,38 +24,7 @@ typedef struct {
     uint64_t random;
 } check;
 
-/* Uniform in [0, 1). */
-static double next_random(check *c) {
-    c->random = c->random * 6364136223846793005u + 1442695040888963407u;
-    return (double)(c->random >> 11) * 0x1p-53;
-}
-
 static int64_t size_of(const check *c, int index) { return shape_size(&parameter_at(c->model, index)->shape); }
-
-/* The fewest classes that any reader of some labels has. */
-static int64_t classes_for(const wick_graph *graph, int labels, int64_t length) {
-    int64_t classes = INT32_MAX;
-    FOR_EACH (n, graph->nodes)
-        if (node_labels(graph, n) == labels) classes = smaller(classes, node_label_limit(graph, n));
-    return classes == WICK_VARIABLE ? length : classes;
-}
-
-static wick_status draw_batch(check *c, int64_t batch) {
-    const wick_graph *graph = c->model->graph;
-    request r = usual_request(c->model, batch, RANDOM_LENGTH);
-    for (int position = 0; position < graph->inputs.count; position++) {
-        int index = graph->inputs.items[position];
-        wick_shape sample = input_shape(c->model, &r, position), shape = shape_with_batch(&sample, batch);
-        double *numbers = calloc((size_t)shape_size(&shape), sizeof *numbers);
-        if (!numbers) return NO_MEMORY();
-        double classes =
-            node_at(graph, index)->type->role == ROLE_LABELS ? (double)classes_for(graph, index, r.lengths[0]) : 0;
-        for (int64_t i = 0; i < shape_size(&shape); i++)
-            numbers[i] = classes > 0 ? floor(next_random(c) * classes) : 4 * next_random(c) - 2;
-        TRY(data_append(c->batch, (wick_buffer){.data = numbers, .shape = shape, .type = WICK_FLOAT64}));
-    }
-    return WICK_OK;
-}
 
 static wick_status copy_batch(check *c, const wick_data *data, int64_t batch) {
     device *d = c->model->device;
@@ -98,7 +66,8 @@ static wick_status set_up(check *c, const wick_data *data) {
     }
     c->scratch = malloc((size_t)largest * sizeof *c->scratch);
     if (!c->scratch) return NO_MEMORY();
-    TRY(data ? copy_batch(c, data, batch) : draw_batch(c, batch));
+    request drawn = usual_request(model, batch, RANDOM_LENGTH);
+    TRY(data ? copy_batch(c, data, batch) : draw_batch(model, &drawn, WICK_FLOAT64, &c->random, c->batch));
     wick_model_options options = {
         .device = "cpu", .precision = WICK_F64, .threads = model->options.threads, .seed = model->clock.seed};
     TRY(model_create(&c->reference, model->graph, &options));
@@ -158,7 +127,7 @@ static wick_status check_differences(check *c, int index, double loss) {
     for (int64_t i = 0; i < size; i++)
         if (fabs(gradient[i]) > fabs(gradient[peak])) peak = i;
     for (int64_t probe = 0; probe < smaller(probes, size); probe++) {
-        int64_t place = size <= probes ? probe : probe ? (int64_t)(next_random(c) * (double)size) : peak;
+        int64_t place = size <= probes ? probe : probe ? (int64_t)(next_random(&c->random) * (double)size) : peak;
         double error = INFINITY, step = 1e-5;
         /* A step across a ReLU's kink spoils the quotient; a shorter one then stays on one side. */
         for (int attempt = 0; attempt < ATTEMPTS && !(error <= DIFFERENCE_LIMIT); attempt++, step /= 20) {
@@ -241,7 +210,7 @@ static wick_status run_check(check *c) {
     for (int attempt = 1; attempt < ATTEMPTS && !all_pass; attempt++) {
         for (int i = 0; i < parameter_count(c->model); i++)
             for (int64_t j = 0; c->results[i].name && j < size_of(c, i); j++)
-                c->weights[i][j] *= 1 + (next_random(c) - 0.5) / 16;
+                c->weights[i][j] *= 1 + (next_random(&c->random) - 0.5) / 16;
         TRY(compute_gradients(c, &loss));
         TRY(compare_device(c, &all_pass));
     }

@@ -175,7 +175,7 @@ wick_status wick_get_info_sized(const wick_model *model, wick_model_info *info, 
 static wick_item node_item(const wick_model *model, int index) {
     const node *n = node_at(model->graph, index);
     wick_item item = {n->name,           n->type->name,
-                      n->shape,          .is_target = !n->input_count && !model->feeds_output[index],
+                      n->shape,          .is_target = !n->input_count && n->sources && !model->feeds_output[index],
                       .from = n->inputs, .from_count = n->input_count};
     for (int i = n->first_parameter; i < n->first_parameter + n->parameter_count; i++) {
         item.is_trainable |= parameter_at(model, i)->trainable;

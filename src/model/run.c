@@ -115,7 +115,7 @@ static wick_status report_fault(const wick_model *model, const fault_record *fau
             error_set("a label in '%s' is no whole number of 32 bits%s", labels, outcome);
         else if (reader->type->takes_lengths)
             error_set("the length %d in '%s' is outside 0 to the sequence's own%s", label, labels, outcome);
-        else if (reader->type->role != ROLE_LOSS)
+        else if (reader->type->label_inputs == 1)
             error_set("token %d in '%s' is outside the vocabulary of %" PRId64 ", 0 to %" PRId64 "%s", label, labels,
                       limit, limit - 1, outcome);
         else if (limit == WICK_VARIABLE)

@@ -35,7 +35,7 @@ void split_image_sums(program *p, const target *t);
 /* schedule.c */
 /* Marks the products that the library takes, in their `index`. It runs before fuse_epilogues. */
 void choose_library(program *p, const target *t);
-bool uses_library(const program *p, const op *o, const target *t);
+bool uses_library(const op *o);
 wick_status schedule(plan *pl, const target *t);
 /* chain.c: whether a run of row ops fits one kernel; and its slots, once all launches are known. */
 bool chain_may_stream(int64_t rows, const target *t);

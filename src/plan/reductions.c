@@ -51,8 +51,7 @@ bool readers_add_parts(const program *p, value_id x) {
 
 int64_t inner_parts(const program *p, const op *o, const target *t) {
     const value *out = value_of(p, o->out[0]);
-    if (o->kind != OP_PRODUCT || !target_is_gpu(t) || value_of(p, o->in[0])->cols < 4096 || uses_library(p, o, t))
-        return 1;
+    if (o->kind != OP_PRODUCT || !target_is_gpu(t) || value_of(p, o->in[0])->cols < 4096 || uses_library(o)) return 1;
     return larger(1, smaller(value_of(p, o->in[0])->cols / 512,
                              t->processors / (divide_up(out->rows, 32) * divide_up(out->cols, 32))));
 }
@@ -82,11 +81,11 @@ void insert_column_sums(program *p, const target *t) {
                 if (value_of(p, tally->in[i])->rows > TALLY_ROWS_LIMIT)
                     tally->in[i] = program_column_sums(p, tally->in[i]);
         has_summed_losses |= ends_passes;
-        if (o->kind == OP_OUTER && o->out[1] && uses_library(p, o, t)) {
+        if (o->kind == OP_OUTER && o->out[1] && uses_library(o)) {
             program_emit(p, (op){OP_COLUMN_SUMS, {o->in[0]}, .out = {o->out[1]}});
             o->out[1] = 0;
         }
-        if (o->kind == OP_PRODUCT && (inner_parts(p, o, t) > 1 || (o->in[2] && uses_library(p, o, t))))
+        if (o->kind == OP_PRODUCT && (inner_parts(p, o, t) > 1 || (o->in[2] && uses_library(o))))
             *o = emit_bare_product(p, o, inner_parts(p, o, t));
         program_emit(p, *o);
     }
@@ -103,8 +102,8 @@ static void store_in_place(program *p, op *o, int output) {
     reader->kind = OP_NONE;
 }
 
-static bool is_own_gradient(const program *p, const op *o, const target *t) {
-    return (o->kind == OP_OUTER || o->kind == OP_COLUMN_SUMS) && !uses_library(p, o, t);
+static bool is_own_gradient(const op *o) {
+    return (o->kind == OP_OUTER || o->kind == OP_COLUMN_SUMS) && !uses_library(o);
 }
 
 static void split_gradients(program *p, op *first, int count, const target *t) {
@@ -122,9 +121,9 @@ static void split_gradients(program *p, op *first, int count, const target *t) {
 void split_reductions(program *p, const target *t) {
     for (op *o = p->ops.items, *end = o + p->ops.count; o < end; o++) {
         for (int i = 1; t->fuse && o->kind == OP_COEFFICIENTS && i <= 2; i++) store_in_place(p, o, i);
-        if (!is_own_gradient(p, o, t)) continue;
+        if (!is_own_gradient(o)) continue;
         int count = 1;
-        while (t->fuse && count < MAX_GRADIENT_JOBS && o + count < end && is_own_gradient(p, o + count, t)) count++;
+        while (t->fuse && count < MAX_GRADIENT_JOBS && o + count < end && is_own_gradient(o + count)) count++;
         split_gradients(p, o, count, t);
         o += count - 1;
     }

@@ -30,10 +30,7 @@ void choose_library(program *p, const target *t) {
     }
 }
 
-bool uses_library(const program *p, const op *o, const target *t) {
-    (void)p, (void)t;
-    return (o->kind == OP_PRODUCT || o->kind == OP_OUTER) && o->index;
-}
+bool uses_library(const op *o) { return (o->kind == OP_PRODUCT || o->kind == OP_OUTER) && o->index; }
 
 static int64_t chain_weight_limit(int64_t rows, const target *t) {
     if (chain_may_stream(rows, t)) return STREAMED_BYTES_LIMIT;
@@ -42,7 +39,7 @@ static int64_t chain_weight_limit(int64_t rows, const target *t) {
 
 static launch_kind kind_for(const program *p, int index, const target *t) {
     const op *o = &p->ops.items[index];
-    if (uses_library(p, o, t)) return LAUNCH_LIBRARY;
+    if (uses_library(o)) return LAUNCH_LIBRARY;
     switch (o->kind) {
     case OP_PRODUCT: {
         const value *weights = value_of(p, o->in[1]);
@@ -99,7 +96,7 @@ static bool can_join(const program *p, const launch *l, const op *o, const targe
 
 static bool can_be_watched(const program *p, value_id x, const target *t) {
     const op *producer = program_producer(p, value_root(p, x));
-    if (!producer || !op_is_row_wise(producer) || uses_library(p, producer, t)) return false;
+    if (!producer || !op_is_row_wise(producer) || uses_library(producer)) return false;
     return producer->kind == OP_PRODUCT || chain_fits(p, (int)(producer - p->ops.items), 1, t);
 }
 

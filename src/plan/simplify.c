@@ -59,7 +59,7 @@ static bool takes_function(const op *o) {
 static bool absorb(program *p, op *map, value_id result, value_id other, const target *t) {
     op *product = program_producer(p, result);
     if (!product || !takes_function(product) || product->out[0] != result) return false;
-    if (other == result || value_of(p, result)->rows != value_of(p, map->out[0])->rows || uses_library(p, product, t) ||
+    if (other == result || value_of(p, result)->rows != value_of(p, map->out[0])->rows || uses_library(product) ||
         inner_parts(p, product, t) > 1)
         return false;
     /* If others read the bare result, the product has to stay where it is. */

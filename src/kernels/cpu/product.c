@@ -23,10 +23,17 @@ void multiply(const cpu_launch *work, gemm_shape shape, const real *a, const rea
         shape.inner = (int32_t)smaller(INNER_BLOCK, inner - k);
         const real *a_block = a + k * (shape.a_transposed ? shape.a_stride : 1), *b_block = b + k * shape.b_stride;
         gemm_kernel kernel = gemm_find(work->gemms, &shape);
-        if (kernel)
-            kernel(b_block, a_block, c);
-        else
+        if (!kernel) {
             plain_gemm(&shape, a_block, b_block, c);
+            continue;
+        }
+        kernel(b_block, a_block, c);
+#ifdef __x86_64__
+        /* The generated code leaves the vector registers' upper halves set, which slows every SSE call after it. */
+        __asm__ volatile("vzeroupper" ::
+                             : "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", "xmm10",
+                               "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");
+#endif
     }
 }
 

@@ -100,11 +100,6 @@ typedef struct {
     uint32_t is_early;
 } operand_args;
 
-typedef struct {
-    operand_args weights;
-    int32_t cols, inner, transposed;
-} streamed_weights;
-
 /* Part of a weight matrix, on its way through a chain. */
 typedef struct {
     const char *data;
@@ -124,9 +119,7 @@ typedef struct {
     buffer_args buffers[MAX_CHAIN_BUFFERS];
     chain_step steps[MAX_CHAIN_OPS];
     move moves[MAX_CHAIN_MOVES];
-    int32_t stream_stages, stream_offset, streamed_count, streams_early;
-    streamed_weights streamed[12];
-    int32_t stage_count;
+    int32_t stream_stages, stream_offset, stage_count, streams_early;
     stream_stage stages[MAX_STREAM_STAGES];
 } chain_args;
 

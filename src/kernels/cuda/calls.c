@@ -233,10 +233,7 @@ void describe_call(const call_source *from, kernel_call *call) {
     call->threads = BLOCK_THREADS;
     switch (from->launch->kind) {
     case LAUNCH_CHAIN:
-        if (!describe_norm_pass(from, call)) {
-            describe_chain(from, call);
-            describe_stream(from, &call->args.chain);
-        }
+        if (!describe_norm_pass(from, call)) describe_chain(from, call);
         break;
     case LAUNCH_PRODUCT: describe_product(from, call); break;
     case LAUNCH_RESHAPE: describe_reshape(from, call); break;

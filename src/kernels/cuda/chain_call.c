@@ -80,21 +80,8 @@ static int add_buffer(chain_builder *b, const op *o) {
     return b->buffer_count++;
 }
 
-static void add_streamed(chain_builder *b, const op *o) {
-    chain_args *args = b->args;
-    operand_args weights = operand_of(b->from, o->in[1]);
-    args->streams_early &= weights.is_early != 0;
-    args->streamed[args->streamed_count++] =
-        (streamed_weights){weights, (int32_t)value_of(b->program, o->out[0])->cols,
-                           (int32_t)value_of(b->program, o->in[0])->cols, o->transposed};
-}
-
 static void set_operand(chain_builder *b, const op *o, chain_step *step, int index, value_id x) {
-    if (!x) return;
-    if (o->kind == OP_PRODUCT && index == 1 && b->from->launch->stream_stages) {
-        add_streamed(b, o);
-        return;
-    }
+    if (!x || (o->kind == OP_PRODUCT && index == 1 && b->from->launch->stream_stages)) return;
     const slot *s = op_reaches_across(o, index) ? NULL : plan_slot(b->from->plan, b->from->launch, x);
     step->present |= (uint8_t)(1 << index);
     step->narrow |= (uint8_t)((wick_type_size(value_of(b->program, x)->type) == 2) << index);
@@ -179,10 +166,7 @@ void describe_chain(const call_source *from, kernel_call *call) {
     args->order = from->run->order;
     args->rows = (int32_t)op_rows(b.program, ops);
     args->tile_rows = l->tile_rows;
-    args->rows_per_sample = args->step_count = args->streamed_count = 0;
-    args->stream_stages = l->stream_stages;
-    args->stream_offset = l->stream_offset;
-    args->streams_early = true;
+    args->rows_per_sample = args->step_count = 0;
     for (move_phase phase = 0; phase < MOVE_PHASES; phase++) add_moves(&b, phase);
     for (int i = 0; i < l->op_count; i++)
         if (l->early_ops >> i & 1) add_step(&b, &ops[i]);
@@ -194,6 +178,7 @@ void describe_chain(const call_source *from, kernel_call *call) {
             step->form = PLAIN;
     /* A label is loaded by the thread that found its sample. */
     if (args->early_steps) args->steps[0].skips_barrier = args->steps[0].holds_integers;
+    describe_stream(from, args);
     call->kernel = l->stream_stages ? streaming_chain_kernel_for(from->target->narrow)
                                     : chain_kernel_for(from->target->narrow, l->slot_count > 0, has_products);
     call->kernel.shared_bytes =

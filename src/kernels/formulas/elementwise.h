@@ -4,7 +4,13 @@
 #include "core/functions.h"
 #include "kernels/formulas/formula.h"
 
-FORMULA real logistic(real x) { return R(1) / (R(1) + QUICK(exp, -x)); }
+FORMULA real logistic(real x) {
+#ifdef __CUDACC__
+    /* Four instructions, whose error is about that of rounding x once more. */
+    if (sizeof(real) == sizeof(float)) return __fdividef(1, 1 + __expf(float(-x)));
+#endif
+    return R(1) / (R(1) + QUICK(exp, -x));
+}
 
 FORMULA real swish_slope(real x) {
     real s = logistic(x);
