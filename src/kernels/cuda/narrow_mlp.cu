@@ -160,8 +160,8 @@ template <int LAYERS, bool SHORT_END> struct NarrowMlp {
                 UNROLLED_FOR (int i = 0; i < 4; i++) {
                     float target = group ? target_at(targets[i / 2], group * 8 + col + i % 2) : first[i],
                           predicted = targets[i / 2] ? sums[group * 4 + i] : 0;
-                    loss += point_loss_value(LOSS_SQUARED_ERROR, predicted, target);
-                    slopes[i] = args.scale * point_loss_slope(LOSS_SQUARED_ERROR, predicted, target);
+                    loss += point_loss_value(LOSS_SQUARED_ERROR, predicted, target, 0.0f);
+                    slopes[i] = args.scale * point_loss_slope(LOSS_SQUARED_ERROR, predicted, target, 0.0f);
                 }
             UNROLLED_FOR (int half = 0; half < 2; half++)
                 values[group / 2].word[group % 2 * 2 + half] = pack(slopes[2 * half], slopes[2 * half + 1]);
