@@ -261,8 +261,15 @@ typedef struct {
 } kernel_choice;
 
 /* `narrow` is the type of products' operands, which implies that of the sums. */
-kernel_choice chain_kernel_for(wick_type narrow, bool on_chip, bool has_products);
-kernel_choice streaming_chain_kernel_for(wick_type narrow);
+typedef enum {
+    CHAIN_IN_MEMORY,
+    CHAIN_WITHOUT_PRODUCTS,
+    CHAIN_OF_BASIC_STEPS, /* a plain network's. Around a call to any other step, the loop's registers are spilled */
+    CHAIN_WITH_PRODUCTS,
+    CHAIN_STREAMING
+} chain_kind;
+
+kernel_choice chain_kernel_for(wick_type narrow, chain_kind kind);
 kernel_choice product_kernel_for(wick_type narrow, tile_size size, bool transposed, int64_t inner);
 kernel_choice loading_product_kernel_for(wick_type narrow, int64_t inner);
 kernel_choice gradients_kernel_for(wick_type narrow, tile_size size, bool is_fused, int64_t inner);

@@ -84,12 +84,16 @@ template <class T, class Tile> DEVICE void plain_step(const Tile &tile, const ch
 }
 
 // Out of line, these leave the code and the registers of a network's usual steps alone.
-template <class T, class Tile> __device__ __noinline__ void rare_step(const Tile tile, const chain_step step) {
+template <class T, bool BASIC, class Tile>
+__device__ __noinline__ void rare_step(const Tile tile, const chain_step step) {
     __builtin_assume(__isShared(tile.shared) && __isShared(tile.samples) && __isShared(&tile.clock));
-    plain_step<T>(tile, step);
+    if constexpr (BASIC)
+        step.kind == OP_LOAD ? load_step<T>(tile, step) : store_step<T>(tile, step);
+    else
+        plain_step<T>(tile, step);
 }
 
-template <class T, class Tile> DEVICE void step_among_products(const Tile &tile, const chain_step &step) {
+template <class T, bool BASIC, class Tile> DEVICE void step_among_products(const Tile &tile, const chain_step &step) {
     if (step.form == PRODUCT_RELU) return product_step<T, PRODUCT_RELU>(tile, step);
     if (step.form == PRODUCT_RELU_SLOPE) return product_step<T, PRODUCT_RELU_SLOPE>(tile, step);
     if (step.form == PRODUCT_LAST) return product_step<T, PRODUCT_LAST>(tile, step);
@@ -98,7 +102,7 @@ template <class T, class Tile> DEVICE void step_among_products(const Tile &tile,
     if (step.form == LABELS) return load_labels(tile, step);
     if (step.kind == OP_MAP) return map_step<T>(tile, step);
     if (step.kind == OP_DROPOUT) return dropout_step<T>(tile, step);
-    rare_step<T>(tile, step);
+    rare_step<T, BASIC>(tile, step);
 }
 
 template <class T, class Tile> DEVICE void step_among_streams(const Tile &tile, const chain_step &step) {
@@ -124,7 +128,8 @@ DEVICE void touch_arguments(const chain_args &args) {
 }
 
 // With resident weights, the bound leaves room on a multiprocessor for a block of the kernel before.
-template <class T, bool ON_CHIP, bool PRODUCTS, bool STREAMS = false>
+template <class T, chain_kind KIND, bool ON_CHIP = KIND != CHAIN_IN_MEMORY,
+          bool PRODUCTS = (KIND >= CHAIN_OF_BASIC_STEPS), bool STREAMS = KIND == CHAIN_STREAMING>
 __global__ void __launch_bounds__(PRODUCTS ? MAX_CHAIN_THREADS + (STREAMS ? 0 : 128) : BLOCK_THREADS,
                                   sizeof(T) == 8 || PRODUCTS ? 1 : 4)
     chain_kernel(const __grid_constant__ chain_args args) {
@@ -159,7 +164,7 @@ __global__ void __launch_bounds__(PRODUCTS ? MAX_CHAIN_THREADS + (STREAMS ? 0 : 
             if constexpr (STREAMS)
                 step_among_streams<T>(tile, step);
             else if constexpr (PRODUCTS)
-                step_among_products<T>(tile, step);
+                step_among_products<T, KIND == CHAIN_OF_BASIC_STEPS>(tile, step);
             else
                 plain_step<T>(tile, step);
         }
@@ -177,16 +182,16 @@ __global__ void __launch_bounds__(PRODUCTS ? MAX_CHAIN_THREADS + (STREAMS ? 0 : 
     stamp(args.run, 4 + args.step_count);
 }
 
-kernel_choice chain_kernel_for(wick_type narrow, bool on_chip, bool has_products) {
+kernel_choice chain_kernel_for(wick_type narrow, chain_kind kind) {
     return for_type(narrow, [&](auto type) {
         using T = decltype(type);
-        return choose(has_products ? chain_kernel<T, true, true>
-                      : on_chip    ? chain_kernel<T, true, false>
-                                   : chain_kernel<T, false, false>);
+        // float64 is not worth the time that these take to compile.
+        if constexpr (sizeof(T) < 8) {
+            if (kind == CHAIN_OF_BASIC_STEPS) return choose(chain_kernel<T, CHAIN_OF_BASIC_STEPS>);
+            if (kind == CHAIN_STREAMING) return choose(chain_kernel<T, CHAIN_STREAMING>);
+        }
+        return choose(kind == CHAIN_IN_MEMORY          ? chain_kernel<T, CHAIN_IN_MEMORY>
+                      : kind == CHAIN_WITHOUT_PRODUCTS ? chain_kernel<T, CHAIN_WITHOUT_PRODUCTS>
+                                                       : chain_kernel<T, CHAIN_WITH_PRODUCTS>);
     });
-}
-
-kernel_choice streaming_chain_kernel_for(wick_type narrow) {
-    return for_type(narrow,
-                    [](auto type) { return choose(chain_kernel<decltype(type), true, true, (sizeof(type) < 8)>); });
 }

@@ -155,6 +155,19 @@ static bool wants_processors_to_itself(const call_source *from) {
                (int64_t)l->tile_rows * (from->target->processors / 8);
 }
 
+static bool is_basic_step(const chain_step *step) {
+    return step->form != PLAIN || step->kind == OP_MAP || step->kind == OP_DROPOUT || step->kind == OP_LOAD ||
+           step->kind == OP_STORE;
+}
+
+static chain_kind kind_of_chain(const launch *l, const chain_args *args, bool has_products) {
+    if (l->stream_stages) return CHAIN_STREAMING;
+    if (!has_products) return l->slot_count ? CHAIN_WITHOUT_PRODUCTS : CHAIN_IN_MEMORY;
+    for (int i = 0; i < args->step_count; i++)
+        if (!is_basic_step(&args->steps[i])) return CHAIN_WITH_PRODUCTS;
+    return CHAIN_OF_BASIC_STEPS;
+}
+
 void describe_chain(const call_source *from, kernel_call *call) {
     const launch *l = from->launch;
     const op *ops = launch_op(from->plan, l);
@@ -179,8 +192,7 @@ void describe_chain(const call_source *from, kernel_call *call) {
     /* A label is loaded by the thread that found its sample. */
     if (args->early_steps) args->steps[0].skips_barrier = args->steps[0].holds_integers;
     describe_stream(from, args);
-    call->kernel = l->stream_stages ? streaming_chain_kernel_for(from->target->narrow)
-                                    : chain_kernel_for(from->target->narrow, l->slot_count > 0, has_products);
+    call->kernel = chain_kernel_for(from->target->narrow, kind_of_chain(l, args, has_products));
     call->kernel.shared_bytes =
         wants_processors_to_itself(from) ? (int)from->target->shared_bytes - CHAIN_FIXED_BYTES : l->shared_bytes;
     call->blocks = divide_up(args->rows, l->tile_rows);
