@@ -181,11 +181,8 @@ def cross_entropy(layer, scores, targets, *weights):
     if layer.options.get("class_weights"):
         weights, settings["weight"] = weights[:-1], weights[-1][0]
     rows = scores.flatten(0, -2), targets.flatten(0, scores.dim() - 2)
-    mean = F.cross_entropy(*rows, **settings)
-    if not weights:
-        return mean
-    each = F.cross_entropy(*rows, reduction="none", **settings).view(scores.shape[:-1])
-    return weigh_samples(each, weights).sum() * (mean / each.sum()).detach()  # over PyTorch's own divisor
+    each = F.cross_entropy(*rows, reduction="none", **settings).view(*scores.shape[:-1], 1)
+    return weigh_samples(each, weights) * (F.cross_entropy(*rows, **settings) / each.mean()).detach()  # its divisor
 
 
 def mean_pool(_, x, lengths=None):
