@@ -168,8 +168,49 @@ TEST(the_last_of_70000_samples_is_right) {
     }
 }
 
+/* On a GPU, float64 goes through a chain, and the other types through a kernel of their own. */
+TEST(shuffled_images_of_every_type_train_alike) {
+    enum { SAMPLES = 6, VALUES = SAMPLES * 35 * 33 * 3 };
+    static uint8_t bytes[VALUES];
+    static uint16_t halves[VALUES];
+    static float floats[VALUES];
+    static double doubles[VALUES];
+    const int32_t labels[SAMPLES] = {0, 1, 2, 2, 0, 1};
+    for (int i = 0; i < VALUES; i++) {
+        uint32_t bits;
+        doubles[i] = floats[i] = bytes[i] = (uint8_t)random_below(256);
+        memcpy(&bits, &floats[i], sizeof bits);
+        halves[i] = (uint16_t)(bits >> 16);
+    }
+    const wick_shape shape = WICK_SHAPE(SAMPLES, 35, 33, 3);
+    const wick_buffer images[] = {{NULL, doubles, shape, WICK_FLOAT64},
+                                  {NULL, floats, shape, WICK_FLOAT32},
+                                  {NULL, halves, shape, WICK_BFLOAT16},
+                                  {NULL, bytes, shape, WICK_UINT8}};
+    FOR_PRECISIONS (precision) {
+        numbers wanted = {0};
+        for (int i = 0; i < COUNT_OF(images); i++) {
+            wick_model *model = model_of(
+                JSON({"input": [35, 33, 3], "layers": [{"type": "scale", "scale": 0.00390625, "shift": -0.5},
+                {"type": "conv2d", "filters": 8, "kernel": 4, "stride": 4}, {"type": "relu"}, {"type": "flatten"}, {"type": "dense", "units": 3}], "loss": "cross_entropy"}),
+                                             precision);
+            wick_data *data;
+            OK(wick_data_wrap(&data, (wick_buffer[]){images[i], {NULL, labels, WICK_SHAPE(SAMPLES), WICK_INT32}}, 2));
+            OK(fit_steps(model, data, 3, 4));
+            numbers got = all_weights(model);
+            if (!i) wanted = got;
+            assert_memory_equal(got.at, wanted.at, (size_t)wanted.count * sizeof *got.at);
+            if (i) free(got.at);
+            wick_data_free(data);
+            wick_model_free(model);
+        }
+        free(wanted.at);
+    }
+}
+
 RUN_TESTS(T(a_window_of_minus_infinity_has_one_winner_inside_the_image), T(a_row_that_no_window_reads_gets_no_gradient),
           T(norms_keep_a_small_spread_around_a_large_mean),
           T(batch_norm_refuses_one_value_a_channel_but_predicts_from_it),
           T(a_step_changes_every_tensor_and_a_faulty_one_none),
-          T(the_bundled_cnns_resume_with_the_same_bits_however_they_are_run), T(the_last_of_70000_samples_is_right))
+          T(the_bundled_cnns_resume_with_the_same_bits_however_they_are_run), T(the_last_of_70000_samples_is_right),
+          T(shuffled_images_of_every_type_train_alike))

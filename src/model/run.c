@@ -40,6 +40,7 @@ static wick_status compile_into(wick_model *model, const request *r, compiled **
 wick_status model_plan(wick_model *model, const request *r, compiled **result) {
     compiled **entry = model->plans, **oldest = entry;
     for (; entry < model->plans + PLAN_CACHE_SIZE && *entry; entry++) {
+        /* NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): unlike bits in its float only cost a plan. */
         if (!memcmp(&(*entry)->request, r, sizeof *r) &&
             (!moves_gradients(r) ||
              !memcmp((*entry)->had_gradient, model->has_gradient, (size_t)parameter_count(model))))

@@ -77,8 +77,33 @@ static bool absorb(program *p, op *map, value_id result, value_id other, const t
     return true;
 }
 
+static value_id reshaped_like(program *p, value_id x, value_id shape) {
+    value_id made = program_value_like(p, shape);
+    if (made) value_of(p, made)->type = value_of(p, x)->type;
+    return made;
+}
+
+/* Backwards through a flatten, a slope follows a view of a product. In the product's own shape it can be absorbed. */
+static void map_before_view(program *p, op *map) {
+    value_id result = value_of(p, map->in[0])->base, other = map->in[1], out = map->out[0];
+    if (!result || !other || !is_read_only_by(p, result, map) || value_of(p, out)->space != SPACE_ARENA) return;
+    const op *product = program_producer(p, result);
+    if (!product || product->kind != OP_PRODUCT || value_of(p, other)->rows != value_of(p, out)->rows) return;
+    value_id view = reshaped_like(p, other, result), mapped = reshaped_like(p, out, result);
+    if (!view || !mapped) return;
+    value_of(p, view)->base = value_root(p, other);
+    FOR_EACH (v, p->values)
+        if (v->base == out) v->base = mapped;
+    value_of(p, out)->base = map->out[0] = mapped;
+    map->in[0] = result;
+    map->in[1] = view;
+}
+
 /* Moves an element-wise function into the product before it. */
 void fuse_epilogues(program *p, const target *t) {
+    FOR_EACH (map, p->ops)
+        if (map->kind == OP_MAP && map->variant == FN_RELU_SLOPE) map_before_view(p, map);
+    program_index(p);
     FOR_EACH (map, p->ops) {
         if (map->kind != OP_MAP || map->variant == FN_COPY || absorb(p, map, map->in[0], map->in[1], t)) continue;
         if (map->variant == FN_ADD || map->variant == FN_MULTIPLY) absorb(p, map, map->in[1], map->in[0], t);

@@ -68,9 +68,9 @@ void transfer_rows(const cpu_launch *work, const op *o, span rows) {
     const value *v = value_of(p, id);
     int64_t rows_per_sample = buffer->sample_size / v->cols,
             row_bytes = v->cols * (int64_t)wick_type_size(buffer->type);
-    char *inside = (char *)value_address(p, work->run, id) + rows.first * value_row_bytes(v), *sample = NULL;
+    char *inside = (char *)value_address(p, work->run, id) + rows.first * value_row_bytes(v), *sample = buffer->data;
     for (int64_t row = rows.first; row < rows.first + rows.count; row++, inside += value_row_bytes(v)) {
-        if (!sample || row % rows_per_sample == 0) {
+        if (row == rows.first || row % rows_per_sample == 0) {
             uint32_t index = (uint32_t)(row / rows_per_sample);
             if (o->kind == OP_LOAD || o->variant) index = sample_place(work->run->order, &work->run->clock, index);
             sample = buffer->data + index * buffer->stride;

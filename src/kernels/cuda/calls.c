@@ -30,10 +30,9 @@ static int64_t count_tiles(int64_t rows, int64_t cols, tile_size size) {
 }
 
 static bool is_plain_product(const product_args *args) {
-    const place *places[] = {&args->out, &args->bare, &args->other};
-    for (int i = 0; i < COUNT_OF(places); i++)
-        if (places[i]->data &&
-            (!places[i]->is_narrow || places[i]->is_watched || places[i]->row_bytes != args->out.row_bytes))
+    const place places[] = {args->out, args->bare, args->other};
+    for (const place *p = places; p < places + COUNT_OF(places); p++)
+        if (p->data && (!p->is_narrow || p->is_watched || p->row_bytes != args->out.row_bytes))
             return false;
     return !args->other.data || (!args->bias.data && !args->bare.data);
 }
@@ -233,7 +232,7 @@ void describe_call(const call_source *from, kernel_call *call) {
     call->threads = BLOCK_THREADS;
     switch (from->launch->kind) {
     case LAUNCH_CHAIN:
-        if (!describe_norm_pass(from, call)) describe_chain(from, call);
+        if (!describe_norm_pass(from, call) && !describe_load_pixels(from, call)) describe_chain(from, call);
         break;
     case LAUNCH_PRODUCT: describe_product(from, call); break;
     case LAUNCH_RESHAPE: describe_reshape(from, call); break;

@@ -18,7 +18,8 @@ typedef struct {
         gradients_args gradients;
         collect_args collect;
         update_args update;
-        conv_args conv;
+        load_pixels_args load_pixels;
+conv_args conv;
         conv_gradients_args conv_gradients;
         window_args window;
         norm_args norm;
@@ -52,6 +53,8 @@ void describe_narrow_mlp(const call_source *from, kernel_call *call);
 bool describe_norm_pass(const call_source *from, kernel_call *call);
 void describe_attention(const call_source *from, kernel_call *call);
 void describe_row_sums(const call_source *from, kernel_call *call);
+/* False if the chain does more than load and scale images of a few channels. */
+bool describe_load_pixels(const call_source *from, kernel_call *call);
 void describe_conv(const call_source *from, kernel_call *call);
 void describe_conv_gradients(const call_source *from, kernel_call *call);
 void describe_image_op(const call_source *from, kernel_call *call);

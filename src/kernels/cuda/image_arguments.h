@@ -79,6 +79,18 @@ typedef struct {
 /* A warp for each group of channels. */
 enum { COEFFICIENT_THREADS = 32 };
 
+enum { PIXELS_PER_THREAD = 4 };
+
+typedef struct {
+    run_args run;
+    sample_order order;
+    buffer_args buffer; /* of bytes, bf16 or float32 */
+    scalar_pair scaling;
+    place out;
+    int32_t channels, blocks_per_sample, reads_early;
+} load_pixels_args;
+
+kernel_choice load_pixels_kernel_for(wick_type narrow);
 kernel_choice conv_kernel_for(wick_type narrow, warp_shape shape, bool transposed);
 kernel_choice conv_gradients_kernel_for(wick_type narrow);
 kernel_choice window_kernel_for(wick_type narrow);

@@ -143,3 +143,22 @@ void describe_coefficients(const call_source *from, kernel_call *call) {
         args->block_ends[count++] = (int32_t)call->blocks;
     }
 }
+
+bool describe_load_pixels(const call_source *from, kernel_call *call) {
+    const launch *l = from->launch;
+    const op *load = launch_op(from->plan, l), *last = load + l->op_count - 1;
+    const value *raw = value_in(from, load->out[0]);
+    if (!from->target->fuse || load->kind != OP_LOAD || raw->type == WICK_INT32 || raw->cols > 8) return false;
+    bool scales = l->op_count == 2 && last->kind == OP_MAP && last->variant == FN_AFFINE && last->in[0] == load->out[0] && !raw->stored;
+    buffer_args buffer = buffer_of(from, load);
+    if ((last != load && !scales) || !value_in(from, last->out[0])->stored || buffer.rows_per_sample < BLOCK_THREADS ||
+        (buffer.type != WICK_UINT8 && buffer.type != WICK_BFLOAT16 && buffer.type != WICK_FLOAT32))
+        return false;
+    int64_t blocks_per_sample = divide_up(buffer.rows_per_sample, (int64_t)BLOCK_THREADS * PIXELS_PER_THREAD);
+    call->args.load_pixels = (load_pixels_args){.order = from->run->order, .buffer = buffer,
+        .scaling = scalars_of(from, scales ? last : &(op){.scalar = {1, 0}}), .out = memory_place(from, last->out[0]),
+        .channels = (int32_t)raw->cols, .blocks_per_sample = (int32_t)blocks_per_sample, .reads_early = !from->plan->program.loads_own_stores};
+    call->kernel = load_pixels_kernel_for(from->target->narrow);
+    call->blocks = raw->rows / buffer.rows_per_sample * blocks_per_sample;
+    return true;
+}
