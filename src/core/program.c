@@ -1,5 +1,6 @@
 #include "core/program.h"
 
+#include "core/callee.h"
 #include "core/error.h"
 
 #include <stdlib.h>
@@ -70,7 +71,7 @@ const char *op_name(const op *o) {
                                         [OP_PACK] = "pack",
                                         [OP_TALLY] = "tally",
                                         [OP_FINISH] = "finish"};
-    return kinds[o->kind];
+    return o->kind == OP_CALL ? o->callee->name : kinds[o->kind];
 }
 
 value_id program_copy_value(program *p, value v) {

@@ -26,7 +26,9 @@ typedef enum {
     SPACE_MOMENT2,
     SPACE_STATE, /* a device_state */
     SPACE_CACHE, /* the keys and values of the tokens generated so far */
-    SPACE_COUNT
+    /* Not a model's: the memory of each operand of a call on tensors. */
+    SPACE_TENSORS,
+    SPACE_COUNT = SPACE_TENSORS + 8
 } space;
 
 typedef int32_t value_id; /* 0: none */
@@ -114,6 +116,8 @@ typedef enum {
     OP_ATTENTION_SLOPE, /* out0 and out1 = the gradients of its two operands; without out1 they are one value */
     OP_ROW_SUMS,        /* each row of out0 = the sum of those rows of in0 for which in1 names it */
 
+    OP_CALL, /* whatever the op's `callee` does */
+
     OP_CONV_OUTER,  /* out0 = the gradient of a convolution's weights from the small in0 and the large in1, and [out1]
                      * = in0's column sums */
     OP_OUTER,       /* out0 = in0^T * in1, and [out1] = in0's column sums: the gradients of a weight and a bias */
@@ -181,7 +185,8 @@ typedef struct {
     attention_form attention;
     axis_form axis;
     swap_form swap;
-    dropping drop; /* fused into the end of an OP_CONV that pools */
+    dropping drop;               /* fused into the end of an OP_CONV that pools */
+    const struct callee *callee; /* it outlives the program */
 } op;
 
 /* Building never fails on the spot: without memory it sets `failed` and hands out value 0. */

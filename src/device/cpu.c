@@ -60,19 +60,29 @@ static wick_status cpu_check_buffer(device *d, const binding *buffer) {
     return buffer->on_host ? WICK_OK : REFUSE("it is in GPU memory, but the model is on the CPU");
 }
 
+static wick_status run_step(cpu_device *cpu, const plan *pl, const run_context *run) {
+    double *seconds = cpu->base.launch_seconds;
+    FOR_EACH (l, pl->launches) {
+        double start = seconds ? host_seconds() : 0;
+        if (l->kind == LAUNCH_CALL)
+            TRY(launch_op(pl, l)->callee->call(&pl->program, launch_op(pl, l), run, NULL));
+        else
+            cpu->run_launch(&(cpu_launch){pl, l, run, cpu->pool, &cpu->gemms});
+        if (seconds) seconds[l - pl->launches.items] += host_seconds() - start;
+    }
+    return WICK_OK;
+}
+
 static wick_status cpu_run(device *d, const plan *pl, const run_context *context, int64_t steps) {
     cpu_device *cpu = (cpu_device *)d;
     run_context run = *context;
+    wick_status status = WICK_OK;
     gemm_trim(&cpu->gemms, GEMM_KERNEL_LIMIT);
     float_mode hosts = float_mode_enter();
-    for (int64_t step = 0; step < steps; step++, run.clock = clock_after(run.clock, run.order, 1))
-        FOR_EACH (l, pl->launches) {
-            double start = d->launch_seconds ? host_seconds() : 0;
-            cpu->run_launch(&(cpu_launch){pl, l, &run, cpu->pool, &cpu->gemms});
-            if (d->launch_seconds) d->launch_seconds[l - pl->launches.items] += host_seconds() - start;
-        }
+    for (int64_t step = 0; step < steps && !status; step++, run.clock = clock_after(run.clock, run.order, 1))
+        status = run_step(cpu, pl, &run);
     float_mode_leave(hosts);
-    return WICK_OK;
+    return status;
 }
 
 static void cpu_forget(device *d, const plan *pl) { (void)d, (void)pl; }

@@ -14,7 +14,8 @@ enum { MAX_THREADS = 1024, ALL_DEBUG_SWITCHES = 15 };
 enum { INFERENCE_VALUES = 1 << 26, TYPICAL_LENGTH = 64 };
 
 const char *wick_precision_name(wick_precision precision) {
-    static const char *const names[] = {[WICK_F32] = "f32", [WICK_BF16] = "bf16", [WICK_F64] = "f64"};
+    static const char *const names[] = {
+        [WICK_F32] = "f32", [WICK_BF16] = "bf16", [WICK_F64] = "f64", [WICK_TF32] = "tf32", [WICK_F16] = "f16"};
     return (unsigned)precision < (unsigned)COUNT_OF(names) ? names[precision] : NULL;
 }
 

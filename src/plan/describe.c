@@ -56,6 +56,7 @@ void plan_describe(const plan *pl, text_builder *text) {
                                         [LAUNCH_ATTENTION] = "attention",
                                         [LAUNCH_ROW_SUMS] = "row sums",
                                         [LAUNCH_SQUARES] = "squares",
+                                        [LAUNCH_CALL] = "call",
                                         [LAUNCH_NARROW_MLP] = "narrow network"};
     text_append(text, "%d launches:\n", pl->launches.count);
     FOR_EACH (l, pl->launches) {

@@ -7,6 +7,7 @@
 /* What the planner knows of a back end. */
 typedef struct {
     wick_type narrow;          /* the type of products' operands */
+    bool rounds_to_tf32;       /* float32 operands, that is */
     bool fuse;                 /* false: one launch for each op */
     bool guard;                /* no memory is reused, and guard bytes lie around every value */
     bool packs_transposed;     /* the packed form of a weight is its transpose, in full precision */
@@ -45,6 +46,7 @@ typedef enum {
     LAUNCH_ATTENTION,      /* one OP_ATTENTION or OP_ATTENTION_SLOPE */
     LAUNCH_ROW_SUMS,       /* one OP_ROW_SUMS */
     LAUNCH_SQUARES,        /* OP_SQUARES */
+    LAUNCH_CALL,           /* one OP_CALL */
     LAUNCH_NARROW_MLP      /* loads, products, a loss and weight gradients: see narrow_mlp.c */
 } launch_kind;
 
@@ -112,6 +114,7 @@ void plan_free(plan *result);
     for (const op *o = (plan)->program.ops.items + (launch)->first_op, *o##_end = (o) + (launch)->op_count; \
          (o) < o##_end; (o)++)
 
+static inline bool launch_is_own_kernel(const launch *l) { return l->kind != LAUNCH_LIBRARY && l->kind != LAUNCH_CALL; }
 static inline const op *launch_op(const plan *pl, const launch *l) { return &pl->program.ops.items[l->first_op]; }
 
 /* Whether a launch may read a value while the launch before it, in this step or the one before, still runs. */

@@ -14,6 +14,7 @@ typedef struct {
 static bool needs_precise_inputs(const op *o, const type_need *needs) {
     switch (o->kind) {
     case OP_STORE:
+    case OP_CALL:
     case OP_SOFTMAX:
     case OP_ARGMAX:
     case OP_SAMPLE:
@@ -51,7 +52,7 @@ static void narrow_values(program *p, wick_type narrow, type_need *needs) {
                 needs_precise_inputs(o, needs) ||
                 ((o->kind == OP_MAP || o->kind == OP_NORMALIZE || o->kind == OP_ROW_NORM) && needs[o->in[i]].raw);
         for (int i = 0; i < OP_OUTPUTS; i++)
-            if (!value_of(p, o->out[i])->type_is_fixed && !needs[o->out[i]].precise)
+            if (!value_of(p, o->out[i])->type_is_fixed && !needs[o->out[i]].precise && o->kind != OP_CALL)
                 value_of(p, o->out[i])->type = narrow;
     }
 }

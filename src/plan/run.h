@@ -1,6 +1,7 @@
 /* What a back end is given, beside a plan, to run it. */
 #pragma once
 
+#include "core/callee.h"
 #include "plan/plan.h"
 
 enum { MAX_INPUTS = 32, MAX_OUTPUTS = 32, MAX_BINDINGS = MAX_INPUTS + MAX_OUTPUTS };
@@ -14,7 +15,7 @@ typedef struct {
     bool on_host, is_output;
 } binding;
 
-typedef struct {
+typedef struct run_context {
     char *spaces[SPACE_COUNT];
     binding *bindings;
     int binding_count;

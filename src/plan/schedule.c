@@ -60,6 +60,7 @@ static launch_kind kind_for(const program *p, int index, const target *t) {
     case OP_COLUMN_SUMS: return LAUNCH_GRADIENTS;
     case OP_COLLECT: return LAUNCH_COLLECT;
     case OP_SQUARES: return LAUNCH_SQUARES;
+    case OP_CALL: return LAUNCH_CALL;
     case OP_ROW_SUMS: return LAUNCH_ROW_SUMS;
     case OP_ATTENTION:
     case OP_ATTENTION_SLOPE: return LAUNCH_ATTENTION;

@@ -9,7 +9,8 @@ void remove_dead_ops(program *p) {
     program_index(p);
     for (int index = p->ops.count - 1; index >= 0; index--) {
         op *o = &p->ops.items[index];
-        bool alive = o->kind == OP_STORE || o->kind == OP_SQUARES || o->kind == OP_TALLY || o->kind == OP_FINISH;
+        bool alive = o->kind == OP_STORE || o->kind == OP_SQUARES || o->kind == OP_TALLY || o->kind == OP_FINISH ||
+                     (o->kind == OP_CALL && !o->out[0]);
         for (int i = 0; i < OP_OUTPUTS; i++) alive |= is_needed(p, o->out[i]);
         if (alive) continue;
         o->kind = OP_NONE;

@@ -129,8 +129,11 @@ static wick_status open_stream(cuda_device *d, CUstream callers) {
 
 /* The code that the driver picked may be older than the GPU, and then has no early launch. */
 static wick_status describe_gpu(cuda_device *d, const wick_model_options *options) {
-    static const wick_type narrow_types[] = {
-        [WICK_F32] = WICK_FLOAT32, [WICK_BF16] = WICK_BFLOAT16, [WICK_F64] = WICK_FLOAT64};
+    static const wick_type narrow_types[] = {[WICK_F32] = WICK_FLOAT32,
+                                             [WICK_BF16] = WICK_BFLOAT16,
+                                             [WICK_F64] = WICK_FLOAT64,
+                                             [WICK_TF32] = WICK_FLOAT32,
+                                             [WICK_F16] = WICK_FLOAT16};
     device *base = &d->base;
     CUfunction any;
     int architecture = 0;
@@ -146,8 +149,9 @@ static wick_status describe_gpu(cuda_device *d, const wick_model_options *option
     TRY(CUDA(cuFuncGetAttribute, &threads, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, any));
     base->target.has_warpgroups = threads == WARPGROUP_THREADS;
     d->replays = !(options->debug & WICK_NO_REPLAY);
-    base->precision = architecture < 80 && options->precision == WICK_BF16 ? WICK_F32 : options->precision;
+    base->precision = architecture < 80 && options->precision != WICK_F64 ? WICK_F32 : options->precision;
     base->target.narrow = narrow_types[base->precision];
+    base->target.rounds_to_tf32 = base->precision == WICK_TF32;
     base->real = base->precision == WICK_F64 ? WICK_FLOAT64 : WICK_FLOAT32;
     return WICK_OK;
 }

@@ -52,6 +52,7 @@ void prepare_call(const cuda_device *d, const plan *pl, const launch *l, const r
 
 wick_status launch_one(cuda_device *d, const plan *pl, const launch *l, const run_context *run, bool early) {
     if (l->kind == LAUNCH_LIBRARY) return library_multiply(d, pl, launch_op(pl, l), run);
+    if (l->kind == LAUNCH_CALL) return launch_op(pl, l)->callee->call(&pl->program, launch_op(pl, l), run, d->stream);
     kernel_call call;
     prepare_call(d, pl, l, run, &call);
     return launch_kernel(d, &call, early);
@@ -61,7 +62,7 @@ wick_status launch_one(cuda_device *d, const plan *pl, const launch *l, const ru
 static wick_status launch_step(cuda_device *d, const plan *pl, const run_context *run, bool *follows_ours) {
     FOR_EACH (l, pl->launches) {
         TRY(launch_one(d, pl, l, run, *follows_ours));
-        *follows_ours = l->kind != LAUNCH_LIBRARY;
+        *follows_ours = launch_is_own_kernel(l);
     }
     return WICK_OK;
 }

@@ -66,7 +66,11 @@ static wick_status library_status(cublasStatus_t status, const char *call) {
 #define LT(function, ...) library_status(lt.function(__VA_ARGS__), #function)
 
 static cudaDataType data_type(int32_t type) {
-    return type == WICK_BFLOAT16 ? CUDA_R_16BF : type == WICK_FLOAT64 ? CUDA_R_64F : CUDA_R_32F;
+    static const cudaDataType types[] = {[WICK_FLOAT32] = CUDA_R_32F,
+                                         [WICK_FLOAT64] = CUDA_R_64F,
+                                         [WICK_FLOAT16] = CUDA_R_16F,
+                                         [WICK_BFLOAT16] = CUDA_R_16BF};
+    return types[type];
 }
 
 static wick_status describe_matrix(cublasLtMatrixLayoutOpaque_t *layout, int32_t type, int64_t rows, int64_t cols,
@@ -75,11 +79,12 @@ static wick_status describe_matrix(cublasLtMatrixLayoutOpaque_t *layout, int32_t
               (uint64_t)(transposed ? cols : rows), (uint64_t)(transposed ? rows : cols), stride);
 }
 
-static wick_status choose_algorithm(cublasLtHandle_t handle, const product_shape *s, known_product *p) {
+static wick_status choose_algorithm(const cuda_device *d, const product_shape *s, known_product *p) {
     bool is_double = s->in_type == WICK_FLOAT64;
+    cublasComputeType_t single = d->base.target.rounds_to_tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
     int32_t operations[] = {s->a_transposed ? CUBLAS_OP_T : CUBLAS_OP_N, s->b_transposed ? CUBLAS_OP_T : CUBLAS_OP_N};
     TRY(LT(cublasLtMatmulDescInit_internal, &p->description, sizeof p->description,
-           is_double ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F, is_double ? CUDA_R_64F : CUDA_R_32F));
+           is_double ? CUBLAS_COMPUTE_64F : single, is_double ? CUDA_R_64F : CUDA_R_32F));
     TRY(LT(cublasLtMatmulDescSetAttribute, &p->description, CUBLASLT_MATMUL_DESC_TRANSA, &operations[0],
            sizeof *operations));
     TRY(LT(cublasLtMatmulDescSetAttribute, &p->description, CUBLASLT_MATMUL_DESC_TRANSB, &operations[1],
@@ -97,8 +102,8 @@ static wick_status choose_algorithm(cublasLtHandle_t handle, const product_shape
            sizeof reductions));
     cublasLtMatmulHeuristicResult_t best;
     int found = 0;
-    TRY(LT(cublasLtMatmulAlgoGetHeuristic, handle, &p->description, &p->a, &p->b, &p->out, &p->out, &preference, 1,
-           &best, &found));
+    TRY(LT(cublasLtMatmulAlgoGetHeuristic, d->library->handle, &p->description, &p->a, &p->b, &p->out, &p->out,
+           &preference, 1, &best, &found));
     if (!found) return FAIL(WICK_DEVICE_ERROR, "cuBLASLt has no kernel for a product");
     p->algorithm = best.algo;
     p->shape = *s;
@@ -115,7 +120,7 @@ static wick_status find_product(cuda_device *d, const product_shape *shape, know
         if (!memcmp(&(*found)->shape, shape, sizeof *shape)) return WICK_OK;
     *found = &state->products[state->added++ % KNOWN_PRODUCTS];
     (*found)->shape = (product_shape){0};
-    return choose_algorithm(state->handle, shape, *found);
+    return choose_algorithm(d, shape, *found);
 }
 
 /* Row-major out = x * y is column-major out = y * x, so the operands swap. */

@@ -10,7 +10,7 @@ enum { NODES_PER_GRAPH = 192, MAX_STEPS_PER_GRAPH = 64, SIZE_RATIO = 8, WORTH_A_
 /* A plan that calls the library is long enough for the host to keep ahead of it. */
 static bool can_replay(const cuda_device *d, const plan *pl) {
     FOR_EACH (l, pl->launches)
-        if (l->kind == LAUNCH_LIBRARY) return false;
+        if (!launch_is_own_kernel(l)) return false;
     return d->replays && pl->launches.count;
 }
 

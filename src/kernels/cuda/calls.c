@@ -32,8 +32,7 @@ static int64_t count_tiles(int64_t rows, int64_t cols, tile_size size) {
 static bool is_plain_product(const product_args *args) {
     const place places[] = {args->out, args->bare, args->other};
     for (const place *p = places; p < places + COUNT_OF(places); p++)
-        if (p->data && (!p->is_narrow || p->is_watched || p->row_bytes != args->out.row_bytes))
-            return false;
+        if (p->data && (!p->is_narrow || p->is_watched || p->row_bytes != args->out.row_bytes)) return false;
     return !args->other.data || (!args->bias.data && !args->bare.data);
 }
 
@@ -247,6 +246,7 @@ void describe_call(const call_source *from, kernel_call *call) {
     case LAUNCH_ROW_SUMS: describe_row_sums(from, call); break;
     case LAUNCH_SQUARES: describe_squares(from, call); break;
     case LAUNCH_NARROW_MLP: describe_narrow_mlp(from, call); break;
+    case LAUNCH_CALL:
     case LAUNCH_LIBRARY: break;
     }
 }
