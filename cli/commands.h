@@ -8,7 +8,8 @@ typedef struct {
     char **words; /* after the command; the first is the model */
     wick_model_options model;
     const char *data, *out, *prompt, *log, *plot, *matmul;
-    int64_t steps, epochs, batch, save_every, report_every, validate_every, threads, patience, tokens, top_k;
+    int64_t steps, epochs, batch, accumulate, save_every, report_every, validate_every, threads, patience, tokens,
+        top_k;
     double temperature;
     double lr, validation; /* NaN: not given */
     bool json, plan, probabilities, classes, standardize, dot, csv, predict;

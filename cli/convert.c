@@ -13,7 +13,7 @@ enum { MAX_PATTERNS = 64, MAX_MAP_BYTES = 1 << 24 };
 typedef struct {
     const char *in, *out, *model, *map, *type, *only, *except;
     wick_model_options options;
-    bool weights_only, edited, json;
+    bool weights_only, average, edited, json;
 } conversion;
 
 static bool is_safetensors(const char *path) {
@@ -30,6 +30,7 @@ static conversion parse_conversion(int argc, char **argv) {
                               {"except", .text = &c.except},
                               {"type", .text = &c.type},
                               {"weights-only", .flag = &c.weights_only},
+                              {"average", .flag = &c.average},
                               {"edited", .flag = &c.edited},
                               {"device", .text = &c.options.device},
                               {"precision", .precision = &c.options.precision},
@@ -44,6 +45,7 @@ static conversion parse_conversion(int argc, char **argv) {
     if (is_safetensors(c.in) && !c.model)
         quit(EXIT_USAGE, "%s has no graph; name a description or a checkpoint with --model", c.in);
     if (c.edited && c.model) quit(EXIT_USAGE, "give --edited or --model, not both");
+    if (c.average && c.model) quit(EXIT_USAGE, "give --average or --model, not both");
     if (c.type && !is_safetensors(c.out)) quit(EXIT_USAGE, "--type is for an OUT that ends in .safetensors");
     if (c.weights_only && is_safetensors(c.out)) quit(EXIT_USAGE, "--weights-only is for an OUT that is a checkpoint");
     if ((c.map || c.only || c.except) && !c.model && !is_safetensors(c.out))
@@ -93,6 +95,7 @@ int command_convert(int argc, char **argv) {
     must(c.edited ? wick_load_edited(&model, c.in, &c.options)
                   : wick_load(&model, find_model(c.model ? c.model : c.in), &c.options));
     if (c.edited) watchdog_stop();
+    if (c.average) must(wick_copy_average(model, model));
     if (c.model) must(wick_load_weights(model, c.in, &chosen));
     if (is_safetensors(c.out))
         must(wick_save_safetensors(model, c.out, c.model ? &all : &chosen));

@@ -12,6 +12,7 @@ static const struct {
      "                               and targets (x and y; test/x and test/y); a folder of IDX files; or a text file\n"
      "  --steps N, --epochs N        the length of the whole run; default: the description's\n"
      "  --batch N, --lr RATE         default: the description's\n"
+     "  --accumulate N               update once for N batches\n"
      "  --out FILE.h5                save a checkpoint at the end, and on Ctrl-C\n"
      "  --save-every N               and every N steps\n"
      "  --validation SHARE           hold out this share of the samples, from their end, and test on it each epoch\n"
@@ -24,7 +25,8 @@ static const struct {
      "\nexamples:\n"
      "  wick train mnist-mlp --data data/mnist --precision bf16 --out digits.h5\n"
      "  wick train digits.h5 --data data/mnist --epochs 20 --out digits.h5\n"
-     "  wick train gpt-tiny --data plays.txt --validate-every 500 --plot curves.svg --out plays.h5\n"},
+     "  wick train gpt-tiny --data plays.txt --validate-every 500 --plot curves.svg --out plays.h5\n"
+     "  mpirun -n 4 wick train resnet20 --data data/fashion --batch 512\n"},
     {"eval", "MODEL --data DATA", "measure loss and accuracy on the test split",
      "  --data DATA                  as for wick train\n"
      "\nexample:\n"
@@ -47,6 +49,7 @@ static const struct {
      "  --only A,B, --except A,B     parameters or layers, with * for any text\n"
      "  --type f32|f64|f16|bf16      of the safetensors file that is written\n"
      "  --weights-only               leave out the state of training\n"
+     "  --average                    take the moving average of the weights\n"
      "  --edited                     IN is a checkpoint that was changed with h5py\n"
      "\nexamples:\n"
      "  wick convert digits.h5 digits.safetensors --type bf16\n"
@@ -79,7 +82,7 @@ static const struct {
 static const char common_options[] =
     "\nEvery command takes:\n"
     "  --device auto|cpu|cuda[:N]   default: a GPU if there is one\n"
-    "  --precision f32|bf16|f64     default: f32\n"
+    "  --precision NAME             f64, f32, tf32, bf16 or f16; default: f32\n"
     "  --seed N                     for a description's weights, dropout, shuffling and generated text; default: 0\n"
     "  --threads N                  on the CPU\n"
     "  --json                       print the result as one JSON object\n";

@@ -1,6 +1,7 @@
 #include "../src/core/spelling.h"
 #include "commands.h"
 #include "convert.h"
+#include "ranks.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -31,6 +32,7 @@ static void run_command(const command *chosen, invocation *given, int argc, char
     argv[count] = NULL;
     given->words = argv;
     given->model.threads = thread_count(given->threads);
+    if (chosen->run == command_train) ranks_place(&given->model);
     wick_model *model = NULL;
     if (count) must(wick_load(&model, find_model(argv[0]), &given->model));
     chosen->run(given, model);
@@ -50,6 +52,7 @@ int main(int argc, char **argv) {
           batch,
           {"steps", .count = &given.steps},
           {"epochs", .count = &given.epochs},
+          {"accumulate", .count = &given.accumulate},
           {"out", .text = &given.out},
           {"save-every", .count = &given.save_every},
           {"report-every", .count = &given.report_every},
@@ -108,7 +111,10 @@ int main(int argc, char **argv) {
     for (size_t i = 0; i < sizeof commands / sizeof *commands; i++) {
         spelling_consider(&typed, "", commands[i].name);
         if (strcmp(argv[1], commands[i].name) != 0) continue;
+        bool trains = commands[i].run == command_train;
+        if (trains) ranks_start(argv);
         run_command(&commands[i], &given, argc - 2, argv + 2);
+        if (trains) ranks_end();
         return EXIT_SUCCESS;
     }
     quit(EXIT_USAGE, "there is no command '%s'%s", argv[1], *typed.hint ? typed.hint : "; see --help");

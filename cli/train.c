@@ -1,6 +1,7 @@
 /* wick train and wick eval. */
 #include "commands.h"
 #include "journal.h"
+#include "ranks.h"
 #include "watchdog.h"
 
 #include <errno.h>
@@ -110,25 +111,43 @@ static bool resumes_standardized(const wick_model *model) {
     return false;
 }
 
+/* All ranks have the same failure. One tells of it, before any ends the job. */
+static void must_together(wick_status status) {
+    if (!status) return;
+    if (ranks_is_first()) fprintf(stderr, "%s: %s\n", program_invocation_short_name, wick_error());
+    ranks_end();
+    exit(EXIT_FAILURE);
+}
+
+static wick_fit_options fit_options(const invocation *given, const wick_data *validation) {
+    return (wick_fit_options){given->epochs,
+                              given->steps,
+                              given->batch,
+                              .resume = true,
+                              .validation = validation,
+                              .validate_every = given->validate_every,
+                              .patience = given->patience,
+                              .stop = &interrupted,
+                              .accumulate = given->accumulate};
+}
+
 static json_t *fit_and_save(const invocation *given, wick_model *model, const wick_data *train,
                             const wick_data *validation) {
     wick_model_info info = info_of(model);
     training t = {given, model, .best_step = -1};
-    if (!isnan(given->lr)) must(wick_set_lr(model, NULL, given->lr));
-    catch_interrupt();
     say(given, "training on %s (%s) in %s\n", info.device, info.device_name, wick_precision_name(info.precision));
     journal_open(&t.journal, given, model);
+    wick_fit_options options = fit_options(given, validation);
+    options.on_progress = on_progress;
+    options.user = &t;
+    options.report_every = t.journal.tick;
     double start = seconds();
-    wick_status status =
-        wick_fit(model, train,
-                 &(wick_fit_options){given->epochs, given->steps, given->batch, .resume = true,
-                                     .on_progress = on_progress, .user = &t, .report_every = t.journal.tick,
-                                     .validation = validation, .validate_every = given->validate_every,
-                                     .patience = given->patience, .stop = &interrupted});
+    wick_status status = wick_fit(model, train, &options);
     double elapsed = seconds() - start - t.saving_seconds;
     journal_clear_bar(&t.journal);
     if (status) journal_close(&t.journal);
-    must(status);
+    fflush(stdout);
+    must_together(status);
     if (t.journal.count)
         say(given, "%" PRId64 " steps in %.3f s\n", info_of(model).steps - info.steps, elapsed);
     else
@@ -146,21 +165,8 @@ static json_t *fit_and_save(const invocation *given, wick_model *model, const wi
     return result;
 }
 
-void command_train(const invocation *given, wick_model *model) {
-    check_usage(given);
-    wick_data *all = load_split(given, model, WICK_TRAIN_SPLIT), *test = load_split(given, model, WICK_TEST_SPLIT);
-    wick_data *rest = NULL, *validation = NULL;
-    wick_model *scaled = NULL;
-    if (given->out) check_writable(given->out);
-    if (given->plot) check_writable(given->plot);
-    bool validates_on_test = given->validate_every && isnan(given->validation);
-    if (validates_on_test && !test)
-        quit(EXIT_FAILURE, "--validate-every needs --validation or a test split: %s", wick_error());
-    if (!isnan(given->validation)) must(wick_data_split(&rest, &validation, all, given->validation));
-    const wick_data *train = rest ? rest : all;
-    if (given->standardize && !resumes_standardized(model)) must(wick_model_standardized(&scaled, model, train));
-    if (scaled) model = scaled;
-    json_t *result = fit_and_save(given, model, train, validates_on_test ? test : validation);
+static void report_training(const invocation *given, wick_model *model, json_t *result, const wick_data *validation,
+                            const wick_data *test) {
     if (interrupted) {
         say(given, "interrupted; %s%s\n", given->out ? "saved to " : "nothing is saved without --out",
             given->out ? given->out : "");
@@ -170,6 +176,31 @@ void command_train(const invocation *given, wick_model *model) {
         if (test) report_split(given, model, test, true, result);
     }
     end_result(given, result);
+}
+
+void command_train(const invocation *given, wick_model *model) {
+    check_usage(given);
+    wick_data *all = load_split(given, model, WICK_TRAIN_SPLIT), *test = load_split(given, model, WICK_TEST_SPLIT);
+    wick_data *rest = NULL, *validation = NULL;
+    wick_model *scaled = NULL;
+    if (given->out && ranks_is_first()) check_writable(given->out);
+    if (given->plot && ranks_is_first()) check_writable(given->plot);
+    bool validates_on_test = given->validate_every && isnan(given->validation);
+    if (validates_on_test && !test)
+        quit(EXIT_FAILURE, "--validate-every needs --validation or a test split: %s", wick_error());
+    if (!isnan(given->validation)) must(wick_data_split(&rest, &validation, all, given->validation));
+    const wick_data *train = rest ? rest : all;
+    if (given->standardize && !resumes_standardized(model)) must(wick_model_standardized(&scaled, model, train));
+    if (scaled) model = scaled;
+    if (!isnan(given->lr)) must(wick_set_lr(model, NULL, given->lr));
+    must_together(ranks_join(model));
+    catch_interrupt();
+    const wick_data *watched = validates_on_test ? test : validation;
+    wick_fit_options options = fit_options(given, watched);
+    if (ranks_is_first())
+        report_training(given, model, fit_and_save(given, model, train, watched), validation, test);
+    else
+        must_together(wick_fit(model, train, &options));
     wick_model_free(scaled);
     wick_data_free(rest);
     wick_data_free(validation);

@@ -1,4 +1,6 @@
-# `cpack` in the build folder makes a .deb and a tarball of what `cmake --install` installs.
+# `cpack` in the build folder makes a .deb and a tarball of what `cmake --install` installs, without the component
+# mpi, which has to be built against the MPI that it will run under.
+set(CPACK_INSTALL_CMAKE_PROJECTS ${PROJECT_BINARY_DIR} wick Unspecified /)
 set(CPACK_GENERATOR DEB TGZ)
 set(CPACK_PACKAGE_CONTACT "The wick authors")
 set(CPACK_PACKAGE_FILE_NAME wick-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR})

@@ -4,3 +4,8 @@ foreach(source ${programs})
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE wick::wick m)
 endforeach()
+
+if(WICK_HAS_MPI)
+  add_executable(heat mpi/heat.c)
+  target_link_libraries(heat PRIVATE wick::mpi)
+endif()

@@ -26,6 +26,17 @@ function(wick_add_cpu_variant name variant real)
   target_compile_options(${name} PRIVATE -fno-math-errno -fno-trapping-math -Wno-conversion ${ARGN})
 endfunction()
 
+# The GPU's kernels, for one type of products' operands.
+function(wick_add_gpu_variant name narrow language)
+  file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/kernels/cuda/*.cu)
+  if(NOT narrow STREQUAL bf16)
+    list(FILTER sources EXCLUDE REGEX "/narrow_mlp\\.cu$")
+  endif()
+  set_source_files_properties(${sources} PROPERTIES LANGUAGE ${language})
+  wick_add_objects(${name} ${sources})
+  target_compile_definitions(${name} PRIVATE WICK_NARROW=${narrow})
+endfunction()
+
 file(GLOB sources CONFIGURE_DEPENDS core/*.c graph/*.c layers/*.c optim/*.c plan/*.c device/*.c model/*.c io/*.c)
 wick_add_objects(wick_host ${sources} kernels/cpu/gemm.c)
 wick_add_cpu_variant(wick_cpu_f64 f64 double)
@@ -41,15 +52,17 @@ if(WICK_HAS_CUDA)
   wick_add_objects(wick_cuda ${sources})
   target_include_directories(wick_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   target_compile_definitions(wick_cuda PRIVATE WICK_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
-  file(GLOB sources CONFIGURE_DEPENDS kernels/cuda/*.cu)
-  wick_add_objects(wick_kernels ${sources})
-  target_link_libraries(wick_kernels PUBLIC CUDA::cudart_static)
-  # Division and roots within two units in the last place, and denormals as zero, as on the CPU.
-  target_compile_options(wick_kernels PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:-ftz=true;-prec-div=false;-prec-sqrt=false;-Xcompiler=-fno-exceptions,-fno-threadsafe-statics>")
+  foreach(narrow ${WICK_NARROW_TYPES})
+    wick_add_gpu_variant(wick_kernels_${narrow} ${narrow} CUDA)
+    target_link_libraries(wick_kernels_${narrow} PUBLIC CUDA::cudart_static)
+    # Division and roots within two units in the last place, and denormals as zero, as on the CPU.
+    target_compile_options(wick_kernels_${narrow} PRIVATE
+      -ftz=true -prec-div=false -prec-sqrt=false -Xcompiler=-fno-exceptions,-fno-threadsafe-statics)
+    list(APPEND parts wick_kernels_${narrow})
+  endforeach()
   target_compile_definitions(wick_internals INTERFACE WICK_HAS_CUDA)
   target_link_libraries(wick_internals INTERFACE ${CMAKE_DL_LIBS})
-  list(APPEND parts wick_cuda wick_kernels)
+  list(APPEND parts wick_cuda)
 endif()
 set(WICK_PARTS ${parts} PARENT_SCOPE)
 

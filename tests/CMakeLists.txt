@@ -42,6 +42,10 @@ if(WICK_HAS_CUDA)
   wick_add_test(cuda_host gpu test_cuda_host cuda)
 endif()
 
+if(WICK_HAS_MPI)
+  add_subdirectory(mpi)
+endif()
+
 add_executable(test_plan test_plan.c)
 target_link_libraries(test_plan PRIVATE test_support ${WICK_PARTS})
 set_target_properties(test_plan PROPERTIES LINKER_LANGUAGE C)

@@ -13,6 +13,11 @@
     JSON({"input" : [300], "layers" : [ {"type" : "dense", "units" : 150}, {"type" : "relu"},                   \
           {"type" : "dense", "units" : 40}, {"type" : "gelu"}, {"type" : "dense", "units" : 2} ], "loss" : "cross_entropy"})
 
+/* It has three classes, and leaves out the last. */
+#define IGNORING_CLASSIFIER \
+    JSON({"input" : [5], "layers" : [ {"type" : "dense", "units" : 12}, {"type" : "tanh"}, {"type" : "dense", "units" : 3, "name" : "scores"}, \
+          {"type" : "labels", "name" : "y"}, {"type" : "cross_entropy", "ignore" : 2, "from" : [ "scores", "y" ]} ]})
+
 /* y = w * x, from w = 0. */
 #define ONE_WEIGHT \
     JSON({"input" : [1], "layers" : [ {"type" : "dense", "units" : 1, "bias" : false, "init" : "constant"} ], "loss" : "mse"})

@@ -52,6 +52,8 @@ void expect_near(double got, double wanted, double tolerance, const char *file, 
 
 /* Loops over the precisions that the device has. */
 bool has_precision(wick_precision precision);
+/* Whether products round their operands to fewer bits than float32 has. */
+static inline bool is_rounded(wick_precision p) { return p != WICK_F32 && p != WICK_F64; }
 #define FOR_PRECISIONS(p)                                                                  \
     for (wick_precision p = WICK_F32; wick_precision_name(p); p = (wick_precision)(p + 1)) \
         if (has_precision(p))

@@ -189,10 +189,10 @@ TEST(branches_have_batches_of_their_own) {
             OK(wick_backward(model, WICK_ALL_GRADIENTS, NULL, 0, &slopes, 1));
             NEAR(last_loss(model), 4 * (7.5 + squares), 1e-4);
             OK(wick_read_gradient(model, &(wick_buffer){"w.weight", &gradient, WICK_SHAPE(1), WICK_FLOAT64}));
-            NEAR(gradient / (4 * (7.5 + squares)), 1, precision == WICK_BF16 ? 1e-2 : 1e-6);
+            NEAR(gradient / (4 * (7.5 + squares)), 1, is_rounded(precision) ? 1e-2 : 1e-6);
             for (int i = 0; i < samples; i++) {
                 NEAR(scaled[i], 2 * values[i], 0);
-                NEAR(slope[i] * samples / values[i], 8, precision == WICK_BF16 ? 0.1 : 1e-5);
+                NEAR(slope[i] * samples / values[i], 8, is_rounded(precision) ? 0.1 : 1e-5);
             }
             OK(wick_clear_gradients(model, NULL));
             if (samples != 2) REFUSED("but the batch has 2", wick_predict(model, inputs, 2, &output, 1, WICK_RAW));
@@ -222,7 +222,7 @@ TEST(trailing_weights_follow_each_update_and_are_saved) {
         OK(wick_step(model, &input, 1));
         OK(wick_predict(model, &input, 1, outputs + 1, 1, WICK_RAW));
         numbers second = all_weights(model);
-        double limit = precision == WICK_BF16 ? 2e-2 : 1e-6;
+        double limit = is_rounded(precision) ? 2e-2 : 1e-6;
         for (int i = 0; i < WEIGHTS; i++) {
             NEAR(first.at[WEIGHTS + i], first.at[i], 0);
             NEAR(second.at[i], first.at[i] - 1, limit);

@@ -159,7 +159,7 @@ TEST(the_last_of_70000_samples_is_right) {
         OK(wick_forward(model, WICK_EVAL, b.arrays, 1, &(wick_buffer){.data = all, .shape = WICK_SHAPE(SAMPLES, 2)},
                         1));
         OK(wick_predict(model, &last, 1, &(wick_buffer){.data = alone, .shape = WICK_SHAPE(1, 2)}, 1, WICK_RAW));
-        for (int i = 0; i < 2; i++) NEAR(all[SAMPLES - 1][i], alone[i], precision == WICK_BF16 ? 1e-2 : 1e-5);
+        for (int i = 0; i < 2; i++) NEAR(all[SAMPLES - 1][i], alone[i], is_rounded(precision) ? 1e-2 : 1e-5);
         if (on_gpu) OK(wick_step(model, b.arrays, 2));
         OK(wick_sync(model));
         batch_free(b);

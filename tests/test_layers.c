@@ -112,10 +112,14 @@ static double root_mean_square(numbers all) {
 /* Parameters are judged one by one. A small one that is near zero by chance is measured against all of them. */
 static void compare(const trial *t, const wick_model *model, wick_model_options options, int result, numbers got,
                     numbers wanted) {
-    double limit = options.precision == WICK_F64 ? 1e-11 : options.precision == WICK_F32 ? 3e-5 : 4e-2;
-    /* docs/training.md says why a gradient then moves by the root of the rounding error. */
-    if (t->has_kinks && result >= INPUT_GRADIENT && options.precision != WICK_F64)
-        limit = options.precision == WICK_F32 ? 1e-2 : 0.5;
+    /* The second is for a gradient through a kink: docs/training.md says why it moves by the root of the rounding
+     * error. */
+    static const double limits[][2] = {[WICK_F64] = {1e-11, 1e-11},
+                                       [WICK_F32] = {3e-5, 1e-2},
+                                       [WICK_BF16] = {4e-2, 0.5},
+                                       [WICK_TF32] = {1e-2, 0.25},
+                                       [WICK_F16] = {1e-2, 0.25}};
+    double limit = limits[options.precision][t->has_kinks && result >= INPUT_GRADIENT];
     int pieces = result >= GRADIENTS ? info_of(model).parameters : 1;
     for (int64_t piece = 0, first = 0, count; piece < pieces; piece++, first += count) {
         wick_item item =
@@ -144,7 +148,10 @@ static void check_against_reference(const trial *t) {
     exercise(model_with(t->description, plain), &b, weights, wanted);
     const uint64_t variants[] = {0, WICK_GUARD_MEMORY, WICK_NO_FUSION | WICK_GUARD_MEMORY};
     FOR_PRECISIONS (precision) {
-        for (int i = on_emulator; i < COUNT_OF(variants) - (on_emulator && precision == WICK_F64); i++) {
+        /* tf32 and f16 have the plans of f32 and bf16, so one variant shows what is their own. */
+        bool is_twin = precision == WICK_TF32 || precision == WICK_F16;
+        for (int i = on_emulator || is_twin;
+             i < COUNT_OF(variants) - (is_twin || (on_emulator && precision == WICK_F64)); i++) {
             wick_model_options options = {.precision = precision, .debug = variants[i]};
             exercise(model_with(t->description, options), &b, weights, got);
             for (int result = 0; result < RESULTS; result++)

@@ -48,7 +48,7 @@ TEST(a_standardized_model_takes_and_gives_raw_values) {
         OK(wick_load(&loaded, scratch_path("scaled.h5"), &(wick_model_options){"cpu"}));
         OK(wick_predict(loaded, b.arrays, 1, &(wick_buffer){.data = predicted, .shape = b.arrays[1].shape}, 1,
                         WICK_RAW));
-        double share = precision == WICK_BF16 ? 0.03 : 1e-4; /* of each target's unit */
+        double share = is_rounded(precision) ? 0.03 : 1e-4; /* of each target's unit */
         for (int i = 0; i < SAMPLES; i++) {
             NEAR(predicted[i][0], y[i][0], 100 * share);
             NEAR(predicted[i][1], y[i][1], share / 128);

@@ -177,7 +177,7 @@ TEST(a_batch_of_70000_goes_through_attention_and_norms) {
         OK(wick_predict(model, (wick_buffer[]){rows_of(b.arrays[0], SAMPLES - 1, 1)}, 1,
                         &(wick_buffer){NULL, last, WICK_SHAPE(1, SIZE), WICK_FLOAT64}, 1, WICK_RAW));
         NEAR(relative_error(all + (int64_t)(SAMPLES - 1) * SIZE, last, SIZE, 0), 0,
-             precision == WICK_BF16 ? 1e-2 : 1e-5);
+             is_rounded(precision) ? 1e-2 : 1e-5);
         free(all);
         batch_free(b);
         wick_model_free(model);
@@ -225,7 +225,7 @@ TEST(generation_gives_the_scores_of_a_full_pass_within_and_beyond_the_context) {
                                 &(wick_buffer){NULL, whole, WICK_SHAPE(1, length, VOCABULARY), WICK_FLOAT64}, 1,
                                 WICK_RAW));
                 for (int i = 0; i < VOCABULARY; i++) got[i] = scores[at][i];
-                NEAR(relative_error(got, whole[length - 1], VOCABULARY, 0), 0, precision == WICK_BF16 ? 2e-2 : 1e-5);
+                NEAR(relative_error(got, whole[length - 1], VOCABULARY, 0), 0, is_rounded(precision) ? 2e-2 : 1e-5);
                 assert_true(scores_above(scores[at], tokens[at]) <= start % 3);
             }
             wick_model_free(model);

@@ -17,7 +17,7 @@ TEST(fit_step_and_three_calls_agree) {
             OK(wick_update(split, NULL));
         }
         assert_true(same_weights(fitted, stepped));
-        assert_true(weight_distance(split, stepped) < (precision == WICK_BF16 ? 1e-3 : 1e-6));
+        assert_true(weight_distance(split, stepped) < (is_rounded(precision) ? 1e-3 : 1e-6));
         assert_true(info_of(fitted).steps == 8 && info_of(fitted).epochs == 2 && info_of(split).steps == 8);
         wick_data_free(data);
         batch_free(b);

@@ -31,7 +31,8 @@ typedef enum wick_status {
     WICK_NOT_FINITE,    /* a loss or gradient was Inf or NaN; that step's update was skipped */
     WICK_WRONG_ORDER,   /* a call needs another before it, as backward needs forward */
     WICK_CHECK_FAILED,  /* a gradient check or a memory check found a mismatch */
-    WICK_NO_SPLIT       /* a data set does not have the split that was asked for */
+    WICK_NO_SPLIT,      /* a data set does not have the split that was asked for */
+    WICK_TEAM_ERROR     /* the ranks that train a model together could not exchange data */
 } wick_status;
 
 /* The message of the calling thread's latest failure. It stays valid until that thread's next call. */

@@ -4,7 +4,13 @@
 
 #include <wick/base.h>
 
-typedef enum wick_optimizer_kind { WICK_SGD = 1, WICK_ADAM, WICK_ADAMW, WICK_RMSPROP } wick_optimizer_kind;
+typedef enum wick_optimizer_kind {
+    WICK_SGD = 1,
+    WICK_ADAM,
+    WICK_ADAMW,
+    WICK_RMSPROP,
+    WICK_MUON /* for parameters of two dimensions or more; it gives the others AdamW */
+} wick_optimizer_kind;
 
 /* How the rate changes after the warm-up. Steps are the optimizer's own updates. */
 typedef enum wick_schedule {
@@ -20,11 +26,11 @@ typedef enum wick_schedule {
 typedef struct wick_optimizer {
     wick_optimizer_kind kind;
     double lr;
-    double momentum;              /* SGD and RMSprop */
+    double momentum;              /* SGD, RMSprop and Muon */
     double beta1, beta2, epsilon; /* Adam and AdamW; RMSprop has the last two, with beta2 as its alpha */
-    double weight_decay;          /* added to the gradient, except by AdamW, which shrinks the weights */
+    double weight_decay;          /* added to the gradient, except by AdamW and Muon, which shrink the weights */
     bool decay_only_matrices;     /* spares parameters of one dimension: biases and norms' weights */
-    bool nesterov;                /* SGD */
+    bool nesterov;                /* SGD and Muon */
     wick_schedule schedule;
     int64_t warmup_steps; /* update n, from 1, has n / (warmup_steps + 1) of the rate */
     int64_t schedule_steps;
@@ -33,6 +39,8 @@ typedef struct wick_optimizer {
      * have such a limit. */
     double clip_norm;
     double clip_value; /* above 0, limits each value of a gradient after that */
+    /* Above 0, keeps a moving average of the parameters, for wick_copy_average. Each update leaves this share of it. */
+    double average_decay;
 } wick_optimizer;
 
 WICK_API void wick_optimizer_defaults_sized(wick_optimizer_kind kind, wick_optimizer *settings, size_t size);
@@ -45,6 +53,7 @@ static inline wick_optimizer wick_make_optimizer(wick_optimizer_kind kind, doubl
 static inline wick_optimizer wick_adam(double lr) { return wick_make_optimizer(WICK_ADAM, lr); }
 static inline wick_optimizer wick_adamw(double lr) { return wick_make_optimizer(WICK_ADAMW, lr); }
 static inline wick_optimizer wick_rmsprop(double lr) { return wick_make_optimizer(WICK_RMSPROP, lr); }
+static inline wick_optimizer wick_muon(double lr) { return wick_make_optimizer(WICK_MUON, lr); }
 
 static inline wick_optimizer wick_sgd(double lr, double momentum) {
     wick_optimizer settings = wick_make_optimizer(WICK_SGD, lr);

@@ -1,7 +1,8 @@
 /* Training, at three levels: wick_fit; wick_step; and wick_forward, wick_backward and wick_update.
  *
  * A bad label or a non-finite loss or gradient never reaches the weights or the optimizer's state. That step's update
- * is skipped, and the next call that waits reports it. On the CPU every call waits. */
+ * is skipped, and the next call that waits reports it. On the CPU every call waits. Under WICK_F16, a
+ * non-finite number first only lowers the loss scale, and is reported once that has reached 1. */
 #ifndef WICK_TRAIN_H
 #define WICK_TRAIN_H
 
@@ -47,6 +48,9 @@ typedef struct wick_fit_options {
     int64_t memory_budget;
     /* Once this is nonzero, as a signal handler may make it, a step within a fraction of a second is the last. */
     const volatile sig_atomic_t *stop;
+    /* The batches in each step, which has the gradient of one batch of them all but needs only the memory of one.
+     * Default: 1. See wick_accumulate. */
+    int64_t accumulate;
 } wick_fit_options;
 
 /* Trains on a data set, going on from where the previous call stopped in its epoch, and waits. A host data set is
@@ -78,6 +82,14 @@ static inline wick_status wick_evaluate_errors(wick_model *model, const wick_dat
 
 /* Forward, backward and every optimizer's update on one batch of inputs and targets. Does not wait. */
 WICK_API wick_status wick_step(wick_model *model, const wick_buffer *inputs, int count);
+
+/* The same without the update. The gradients become those of one batch of all samples since the last update, however
+ * many labels count in each. A wick_step adds the last batch and updates; wick_update only updates. It is refused for
+ * several losses that each count their own labels or rows. */
+WICK_API wick_status wick_accumulate(wick_model *model, const wick_buffer *inputs, int count);
+
+/* What gradients are multiplied by on their way back under WICK_F16, else 1. Waits. */
+WICK_API wick_status wick_get_loss_scale(wick_model *model, double *scale);
 
 /* The metrics of the latest batch that a step, or wick_forward with targets, has seen. Waits. */
 WICK_API wick_status wick_last_metrics_sized(wick_model *model, wick_metrics *metrics, size_t size);
@@ -119,5 +131,9 @@ WICK_API wick_status wick_copy_weights(wick_model *to, wick_model *from);
 
 /* The same, but moves them only a share of the way, from 0 to 1, as for a target network: to += share * (from - to). */
 WICK_API wick_status wick_track_weights(wick_model *to, wick_model *from, double share);
+
+/* As wick_copy_weights, but a parameter whose optimizer has an average_decay gives its moving average. `to` may be
+ * `from`. */
+WICK_API wick_status wick_copy_average(wick_model *to, wick_model *from);
 
 #endif

@@ -23,6 +23,7 @@
 #include <wick/optimizer.h>
 #include <wick/profile.h>
 #include <wick/sequence_layers.h>
+#include <wick/team.h>
 #include <wick/text.h>
 #include <wick/train.h>
 

@@ -16,6 +16,12 @@ typedef struct {
     uint64_t position; /* samples before this batch, from the start of that epoch; it may reach into later ones */
 } run_clock;
 
+/* Where an op's random numbers are: its elements count from `first`, which is not 0 in a later part of a batch. */
+typedef struct {
+    int32_t stream;
+    uint32_t first;
+} draw_origin;
+
 /* How a batch is picked from bound arrays. */
 typedef struct {
     uint32_t samples; /* in the data set; 0: the arrays are the batch */
@@ -51,6 +57,21 @@ typedef struct {
     uint64_t skipped; /* whether the run had an update to skip */
 } fault_record;
 
+/* A number that ops can read and write as a value of one row and column. */
+typedef union __attribute__((aligned(64))) {
+    float f32[8];
+    double f64[8];
+} state_number;
+
+/* Under f16, gradients are multiplied by a power of two. It is halved when one overflows, and doubled after a stretch
+ * without that. */
+enum { FIRST_LOSS_SCALE = 1 << 10, MAX_LOSS_SCALE = 1 << 24, LOSS_SCALE_PATIENCE = 1000 };
+
+typedef struct {
+    state_number inverse; /* in float32 */
+    uint64_t sound_steps; /* since it last changed */
+} loss_scale;
+
 /* Lives in the device's memory. */
 typedef struct {
     uint64_t alarm; /* run * 4 + level, so that it never needs clearing */
@@ -60,6 +81,8 @@ typedef struct {
     optimizer_controls optimizers[MAX_OPTIMIZERS];
     tally tallies[TALLY_COUNT];
     fault_record fault;
+    loss_scale loss_scale;
+    state_number accumulated;     /* the rows that count in the gradients which wick_accumulate has added up */
     double squares[SQUARE_PARTS]; /* their sum is the square of the norm that is clipped */
 } device_state;
 
@@ -67,6 +90,7 @@ typedef struct {
 typedef struct {
     uint32_t tally;                       /* the tally_slot that the losses add to */
     uint32_t samples;                     /* 0: the run has no losses */
+    uint32_t scales_loss;                 /* a step adapts the loss scale */
     uint32_t is_step;                     /* the run counts as a step */
     uint32_t optimizers, idle_optimizers; /* in a step, a bit for each that updates, and for each that does not */
 } run_summary;

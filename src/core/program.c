@@ -95,6 +95,14 @@ value_id program_value(program *p, int64_t rows, int64_t cols) { return new_valu
 
 value_id program_exact_value(program *p, int64_t rows, int64_t cols) { return new_value(p, rows, cols, p->real, true); }
 
+value_id program_value_at(program *p, space s, int64_t offset, int64_t cols) {
+    value_id row = program_exact_value(p, 1, cols);
+    if (!row) return 0;
+    value_of(p, row)->space = s;
+    value_of(p, row)->offset = offset;
+    return row;
+}
+
 value_id program_value_like(program *p, value_id other) {
     return program_value(p, value_of(p, other)->rows, value_of(p, other)->cols);
 }

@@ -24,8 +24,10 @@ typedef enum {
     SPACE_GRADIENTS,
     SPACE_MOMENT1,
     SPACE_MOMENT2,
-    SPACE_STATE, /* a device_state */
-    SPACE_CACHE, /* the keys and values of the tokens generated so far */
+    SPACE_AVERAGE, /* the moving average of the weights */
+    SPACE_STATE,   /* a device_state */
+    SPACE_CACHE,   /* the keys and values of the tokens generated so far */
+    SPACE_TOTALS,  /* counts, losses and batch statistics that ranks add up */
     /* Not a model's: the memory of each operand of a call on tensors. */
     SPACE_TENSORS,
     SPACE_COUNT = SPACE_TENSORS + 8
@@ -122,15 +124,16 @@ typedef enum {
                      * = in0's column sums */
     OP_OUTER,       /* out0 = in0^T * in1, and [out1] = in0's column sums: the gradients of a weight and a bias */
     OP_COLUMN_SUMS, /* out0 = in0's column sums */
-    OP_COLLECT,     /* out0 = the sum of the parts of in0 and [in1]; unless `variant` says not to, it must be finite */
-    OP_SQUARES,     /* adds in0's squares to those of the state, which the first such op, with `index` 0, clears */
-    OP_UPDATE,      /* optimizer `index` applies the gradient in0 to the weights out0, unless the alarm is raised;
-                     * `variant` holds update_flags */
-    OP_BLEND, /* moves the weights out0 a share scalar0 of the way to in0, unless the alarm is raised; after [in1] */
-    OP_PACK,  /* refreshes the packed form of the weights out0 */
-    OP_TALLY, /* adds scalar0 * sum(in0) to the run's loss, and sum([in1]) to its hits. They stand for
-               * scalar1 rows, of which [in2] count */
-    OP_FINISH /* records the program's summary: tallies, update counts and a fault */
+    OP_COLLECT, /* out0 = the sum of the parts of in0 and [in1], times the one number [in2]; unless `variant` says not
+                   to, it must be finite */
+    OP_SQUARES, /* adds in0's squares to those of the state, which the first such op, with `index` 0, clears */
+    OP_UPDATE,  /* optimizer `index` applies the gradient in0 to the weights out0, unless the alarm is raised;
+                 * `variant` holds update_flags */
+    OP_BLEND,   /* moves the weights out0 a share scalar0 of the way to in0, unless the alarm is raised; after [in1] */
+    OP_PACK,    /* refreshes the packed form of the weights out0 */
+    OP_TALLY,   /* adds scalar0 * sum(in0) to the run's loss, and sum([in1]) to its hits. They stand for
+                 * scalar1 rows, of which [in2] count */
+    OP_FINISH   /* records the program's summary: tallies, update counts and a fault */
 } op_kind;
 
 enum { OP_INPUTS = 9, OP_OUTPUTS = 4, ROW_OP_INPUTS = 5, ROW_OP_OUTPUTS = 3 };
@@ -148,7 +151,9 @@ typedef enum {
 
 enum { COLLECT_UNCHECKED = 1, SLOPE_ADDEND = 4 };
 
-typedef enum { UPDATE_OF_VECTOR = 1, UPDATE_CLIPS = 2 } update_flags;
+/* Muon updates a matrix twice. The first time only aims: it leaves a direction in the second moment. The second follows
+ * that direction, which has been made orthogonal and put in the gradient's place. */
+typedef enum { UPDATE_OF_VECTOR = 1, UPDATE_CLIPS = 2, UPDATE_AIMS = 4, UPDATE_FOLLOWS = 8 } update_flags;
 
 typedef enum { POOL_SUM, POOL_MAX } pooling;
 
@@ -170,7 +175,7 @@ static inline int64_t window_pixels(const window *w, bool large) {
 }
 
 typedef struct {
-    int32_t stream;
+    draw_origin origin;
     bool marks_dead;    /* where the result is not above 0, the maximum's place is -1, so that no gradient goes there */
     double rate, scale; /* as OP_DROPOUT's; a scale of 0: there is no dropout */
 } dropping;
@@ -180,6 +185,7 @@ typedef struct {
     value_id in[OP_INPUTS], out[OP_OUTPUTS];
     int variant, index;
     bool transposed;
+    uint32_t first_draw; /* see draw_origin */
     double scalar[2];
     window window;
     attention_form attention;
@@ -210,6 +216,10 @@ static inline value_id value_root(const program *p, value_id id) {
 static inline int64_t value_row_bytes(const value *v) { return v->stride * (int64_t)wick_type_size(v->type); }
 static inline int64_t value_bytes(const value *v) { return v->parts * v->rows * value_row_bytes(v); }
 static inline bool op_is_row_wise(const op *o) { return o->kind >= OP_LOAD && o->kind <= OP_PRODUCT; }
+static inline draw_origin op_draws(const op *o) {
+    draw_origin origin = {o->index, o->first_draw};
+    return origin;
+}
 static inline bool op_is_loss(const op *o) { return o->kind == OP_CROSS_ENTROPY || o->kind == OP_POINT_LOSS; }
 /* Whether a product reads its input `index` on tensor cores. */
 static inline bool op_multiplies(const op *o, int index) {
@@ -236,6 +246,8 @@ value_id program_copy_value(program *p, value v);
 value_id program_value(program *p, int64_t rows, int64_t cols);
 /* The same, always in the program's full precision. */
 value_id program_exact_value(program *p, int64_t rows, int64_t cols);
+/* One such row, at a given place. */
+value_id program_value_at(program *p, space s, int64_t offset, int64_t cols);
 value_id program_value_like(program *p, value_id other);
 /* A column of 32-bit integers. */
 value_id program_integers(program *p, int64_t rows);

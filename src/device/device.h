@@ -1,9 +1,11 @@
 /* A device as one model uses it: memory, a queue of work in order, and a back end that runs plans. */
 #pragma once
 
+#include "core/error.h"
 #include "plan/run.h"
 
 #include <wick/model.h>
+#include <wick/team.h>
 
 typedef struct device device;
 
@@ -82,6 +84,20 @@ wick_status cuda_open(device **d, int ordinal, const wick_model_options *options
 /* Device memory that outlives any model, for data sets. */
 wick_status cuda_allocate_shared(int ordinal, int64_t bytes, char **memory);
 void cuda_release_shared(int ordinal, char *memory);
+
+/* Combines device memory across a team: beside the model's stream if the transport can, else by way of the host. */
+typedef struct gpu_exchange gpu_exchange;
+/* The transport must outlive it. Close it also on failure, if it is not NULL; that closes the transport too. */
+wick_status gpu_exchange_open(device *d, const wick_team *transport, gpu_exchange **e);
+/* All ranks call this at once. */
+wick_status gpu_exchange_connect(gpu_exchange *e);
+wick_status gpu_exchange_combine(gpu_exchange *e, char *values, int64_t count, wick_type type, wick_combination how,
+                                 bool waits);
+void gpu_exchange_close(gpu_exchange *e);
+
+static inline wick_status transport_status(const char *failure) {
+    return failure ? FAIL(WICK_TEAM_ERROR, "the ranks could not exchange data: %s", failure) : WICK_OK;
+}
 
 /* On the host. Sizes and strides are in bytes. */
 void copy_rows(char *to, int64_t to_stride, const char *from, int64_t from_stride, int64_t rows, int64_t bytes);

@@ -11,6 +11,13 @@ static wick_status no_cuda(void) { return FAIL(WICK_DEVICE_ERROR, "this build of
 wick_status cuda_open(device **d, int ordinal, const wick_model_options *options) { return no_cuda(); }
 wick_status cuda_allocate_shared(int ordinal, int64_t bytes, char **memory) { return no_cuda(); }
 void cuda_release_shared(int ordinal, char *memory) {}
+wick_status gpu_exchange_open(device *d, const wick_team *transport, gpu_exchange **e) { return no_cuda(); }
+wick_status gpu_exchange_connect(gpu_exchange *e) { return no_cuda(); }
+wick_status gpu_exchange_combine(gpu_exchange *e, char *values, int64_t count, wick_type type, wick_combination how,
+                                 bool waits) {
+    return no_cuda();
+}
+void gpu_exchange_close(gpu_exchange *e) {}
 
 bool wick_has_cuda(void) { return false; }
 

@@ -45,10 +45,11 @@ wick_status seal_check(bytes contents, bytes *image) {
                     "`wick convert --edited`");
 }
 
-const array_group array_groups[4] = {{SPACE_WEIGHTS, "weights"},
+const array_group array_groups[5] = {{SPACE_WEIGHTS, "weights"},
                                      {SPACE_GRADIENTS, "training/gradients"},
                                      {SPACE_MOMENT1, "training/moment1"},
-                                     {SPACE_MOMENT2, "training/moment2"}};
+                                     {SPACE_MOMENT2, "training/moment2"},
+                                     {SPACE_AVERAGE, "training/average"}};
 
 array_path path_of(const wick_model *model, const array_group *group, int index) {
     array_path path;

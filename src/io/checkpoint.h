@@ -21,7 +21,7 @@ typedef struct {
     space space;
     const char *group;
 } array_group;
-extern const array_group array_groups[4];
+extern const array_group array_groups[5];
 
 typedef struct {
     char text[3 * MAX_NAME_BYTES];
@@ -34,6 +34,11 @@ typedef struct {
 } counter;
 enum { COUNTERS = 5 };
 void list_counters(wick_model *model, counter *counters);
+
+/* A file has each of these only where it matters. */
+#define LOSS_SCALE_PATH "training/loss_scale"
+#define SOUND_STEPS_PATH "training/loss_scale_steps"
+#define ACCUMULATED_PATH "training/accumulated"
 
 /* Host memory for any one of the model's parameters; NULL without memory. */
 void *parameter_scratch(const wick_model *model);

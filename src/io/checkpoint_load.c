@@ -5,6 +5,8 @@
 #include "io/safetensors.h"
 #include "optim/optimizer.h"
 
+#include <float.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -31,6 +33,21 @@ static wick_status read_optimizer(wick_model *model, int index, json_t *entry) {
     return WICK_OK;
 }
 
+/* Leaves the number as it is if the file has none. */
+static wick_status read_number(h5_image *image, const char *path, double least, double most, double *number) {
+    if (!h5_has(image, path)) return WICK_OK;
+    TRY(h5_read(image, path, WICK_FLOAT64, &(wick_shape){0}, number));
+    return isgreaterequal(*number, least) && *number <= most ? WICK_OK : BAD_FILE("%s is out of range", path);
+}
+
+static wick_status read_numbers(wick_model *model, h5_image *image) {
+    training_numbers numbers = FIRST_TRAINING_NUMBERS;
+    TRY(read_number(image, LOSS_SCALE_PATH, 1, MAX_LOSS_SCALE, &numbers.loss_scale));
+    TRY(read_number(image, SOUND_STEPS_PATH, 0, LOSS_SCALE_PATIENCE, &numbers.sound_steps));
+    TRY(read_number(image, ACCUMULATED_PATH, 0, FLT_MAX, &numbers.accumulated));
+    return training_numbers_write(model, numbers);
+}
+
 static wick_status read_training(wick_model *model, h5_image *image) {
     counter counters[COUNTERS];
     list_counters(model, counters);
@@ -38,6 +55,7 @@ static wick_status read_training(wick_model *model, h5_image *image) {
         TRY(h5_read(image, counters[i].path, WICK_UINT64, &(wick_shape){0}, counters[i].value));
     if (model->clock.step >> 53 || (uint64_t)model->epoch >> 32 || (uint64_t)model->position >> 31)
         return BAD_FILE("a counter is out of range");
+    TRY(read_numbers(model, image));
     bytes text;
     json_t *list = NULL;
     wick_status status = h5_read_text(image, "training/optimizers", MAX_JSON_BYTES, &text);
@@ -65,8 +83,8 @@ static wick_status read_arrays(wick_model *model, h5_image *image, bool with_tra
     return WICK_OK;
 }
 
-/* The weights and their packed form; in training also a gradient and two moments. */
-enum { COPIES_TO_PREDICT = 2, COPIES_TO_TRAIN = 5 };
+/* The weights and their packed form; in training also a gradient, two moments and an average. */
+enum { COPIES_TO_PREDICT = 2, COPIES_TO_TRAIN = 6 };
 
 /* A few bytes of JSON can ask for terabytes, which the system may grant and then end the process for. */
 static wick_status check_memory(const wick_graph *graph, const wick_model_options *options, int copies) {
@@ -103,8 +121,8 @@ static wick_status read_state(wick_model *model, bytes body, bool with_training)
     if (!scratch) return NO_MEMORY();
     h5_image image;
     wick_status status = h5_open(&image, body);
-    if (!status) status = read_arrays(model, &image, with_training, scratch);
     if (!status && with_training) status = read_training(model, &image);
+    if (!status) status = read_arrays(model, &image, with_training, scratch);
     h5_close(&image);
     free(scratch);
     return status == WICK_BAD_ARGUMENT ? WICK_BAD_FILE : status;

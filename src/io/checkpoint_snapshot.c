@@ -24,6 +24,8 @@ static wick_status copy_training(wick_model *model, snapshot *s) {
     counter counters[COUNTERS];
     list_counters(model, counters);
     for (int i = 0; i < COUNTERS; i++) s->counters[i] = (saved_counter){counters[i].path, *counters[i].value};
+    TRY(training_numbers_read(model, &s->numbers));
+    s->has_loss_scale = model->device->precision == WICK_F16;
     json_t *list = json_array();
     wick_status status = WICK_OK;
     for (int i = 0; !status && i < model->optimizer_count; i++) status = describe_optimizer(model, i, list);
@@ -35,6 +37,7 @@ static wick_status copy_training(wick_model *model, snapshot *s) {
 static bool is_saved(const wick_model *model, space s, int index) {
     if (s == SPACE_WEIGHTS) return true;
     if (s == SPACE_GRADIENTS) return model->has_gradient[index];
+    if (s == SPACE_AVERAGE) return model->places[index].has_average;
     bool is_used = s == SPACE_MOMENT1 || model->optimizers[model->places[index].optimizer].settings.kind != WICK_SGD;
     return is_used && model->clock.step && model->spaces[s].memory && parameter_at(model, index)->trainable;
 }
@@ -50,6 +53,9 @@ static wick_status copy_group(wick_model *model, const array_group *group, snaps
 }
 
 wick_status snapshot_take(wick_model *model, bool with_training, snapshot *s) {
+    if (with_training && model->team.transport.size > 1 &&
+        memchr(model->has_gradient, true, (size_t)parameter_count(model)))
+        return FAIL(WICK_WRONG_ORDER, "a rank has only its share of the gradients, so save after the update");
     s->model = model;
     s->arrays.count = 0;
     free(s->optimizers);
@@ -74,15 +80,27 @@ static const char *without_padding(char *data, const value *v) {
     return data;
 }
 
+static wick_status write_number(h5_image *image, const char *path, double number) {
+    return h5_write(image, path, WICK_FLOAT64, &(wick_shape){0}, &number);
+}
+
+static wick_status write_training(const snapshot *s, h5_image *image) {
+    TRY(h5_write_text(image, "training/optimizers", s->optimizers));
+    for (int i = 0; i < COUNTERS; i++)
+        TRY(h5_write(image, s->counters[i].path, WICK_UINT64, &(wick_shape){0}, &s->counters[i].value));
+    if (s->numbers.accumulated >= 0) TRY(write_number(image, ACCUMULATED_PATH, s->numbers.accumulated));
+    if (!s->has_loss_scale) return WICK_OK;
+    TRY(write_number(image, LOSS_SCALE_PATH, s->numbers.loss_scale));
+    return write_number(image, SOUND_STEPS_PATH, s->numbers.sound_steps);
+}
+
 static wick_status fill_image(snapshot *s, h5_image *image) {
     char *graph;
     TRY(graph_to_text(s->model->graph, &graph));
     wick_status status = h5_write_text(image, "graph", graph);
     free(graph);
     TRY(status);
-    if (s->optimizers) TRY(h5_write_text(image, "training/optimizers", s->optimizers));
-    for (int i = 0; s->optimizers && i < COUNTERS; i++)
-        TRY(h5_write(image, s->counters[i].path, WICK_UINT64, &(wick_shape){0}, &s->counters[i].value));
+    if (s->optimizers) TRY(write_training(s, image));
     FOR_EACH (a, s->arrays)
         TRY(h5_write(image, path_of(s->model, a->group, a->parameter).text, a->place.type,
                      &parameter_at(s->model, a->parameter)->shape,

@@ -18,6 +18,8 @@ typedef struct {
     const wick_model *model; /* only for its graph and names, which never change, so that it may train on */
     char *optimizers;        /* as JSON; NULL: weights only */
     saved_counter counters[COUNTERS];
+    training_numbers numbers;
+    bool has_loss_scale;
     char *spaces[SPACE_COUNT];
     LIST(saved_array) arrays;
     bool is_reused; /* keeps its memory for the next time, since fresh pages cost more than the copy into them */

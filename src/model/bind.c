@@ -47,6 +47,7 @@ wick_status check_no_overlap(const binding *b) {
 
 void call_begin(const wick_model *model, call *c, run_kind kind) {
     c->request = (request){.kind = (int32_t)kind, .training = kind == RUN_STEP};
+    c->skipped = 0;
     c->order = (sample_order){0};
     c->clock = NULL;
     memset(c->bindings, 0, (size_t)(model->graph->inputs.count + MAX_OUTPUTS) * sizeof *c->bindings);

@@ -1,7 +1,6 @@
 /* Assembles the program for a request from its forward, backward and update parts, and has it planned. */
-#include "graph/backward.h"
 #include "graph/repeats.h"
-#include "model/lower.h"
+#include "model/assembly.h"
 
 #include <stdlib.h>
 
@@ -45,11 +44,11 @@ static bool has_something_to_record(const op *o) {
 static void emit_finish(lowering *l, tally_slot slot) {
     program *p = l->program;
     p->summary.tally = slot;
-    p->summary.samples = l->loss_count ? (uint32_t)l->request->batch : 0;
+    p->summary.samples =
+        !l->loss_count ? 0 : (uint32_t)(l->request->in_team ? l->request->team_batch : l->request->batch);
     for (const loss_term *loss = l->losses; loss < l->losses + l->loss_count; loss++) {
-        program_emit(p, (op){OP_TALLY,
-                             {loss->rows, loss->hits, loss->counted},
-                             .scalar = {loss->weight, (double)value_of(p, loss->rows)->rows}});
+        program_emit(
+            p, (op){OP_TALLY, {loss->rows, loss->hits, loss->counted}, .scalar = {loss->weight, loss->row_count}});
     }
     bool records = l->loss_count || p->summary.is_step;
     FOR_EACH (o, p->ops) records |= has_something_to_record(o);
@@ -67,7 +66,7 @@ static void want_inputs(const lowering *l, backward_walk *walk, uint32_t inputs)
 }
 
 static void seed_losses(const lowering *l, backward_walk *walk) {
-    for (int i = 0; i < l->loss_count; i++) backward_add_loss(walk, l->losses[i].rows, l->losses[i].weight);
+    for (int i = 0; i < l->loss_count; i++) backward_add_loss(walk, l->losses[i].rows, l->losses[i].seed);
 }
 
 static void seed_outputs(lowering *l, backward_walk *walk, uint32_t outputs) {
@@ -75,7 +74,7 @@ static void seed_outputs(lowering *l, backward_walk *walk, uint32_t outputs) {
         if (!(outputs >> i & 1)) continue;
         value_id x = l->outputs[i];
         op load = {OP_LOAD, .out = {program_value_like(l->program, x)}, .index = output_binding(l, i)};
-        backward_add(walk, x, program_emit(l->program, load));
+        backward_add(walk, x, with_loss_scale(l, program_emit(l->program, load)));
     }
 }
 
@@ -121,56 +120,7 @@ static void store_input_gradient(lowering *l, backward_walk *walk, int position)
         int64_t batch = node_batch(l->model, l->request, l->model->graph->inputs.items[position]);
         sum = program_filled_like(p, program_value(p, batch, shape_size(&shape)), 0);
     }
-    program_emit(p, (op){OP_STORE, {sum}, .index = position});
-}
-
-static value_id gradient_place(const lowering *l, int index) {
-    return program_copy_value(l->program, parameter_value(l->model, index, SPACE_GRADIENTS));
-}
-
-typedef struct {
-    int parameter, terms_left;
-    value_id unpaired;
-} gradient_sum;
-
-/* Adds up terms in pairs, since an op cannot share a launch with one that it reads. Leaves those that need another
- * round. `sums` is indexed by the weights' value. */
-static void collect_round(lowering *l, backward_walk *walk, gradient_sum *sums, value_id *totals) {
-    program *p = l->program;
-    int kept = 0;
-    FOR_EACH (term, walk->terms) sums[term->weights] = (gradient_sum){sums[term->weights].parameter};
-    FOR_EACH (term, walk->terms) sums[term->weights].terms_left++;
-    FOR_EACH (term, walk->terms)
-        totals[sums[term->weights].parameter] =
-            sums[term->weights].terms_left > 2 ? 0 : gradient_place(l, sums[term->weights].parameter);
-    FOR_EACH (term, walk->terms) {
-        gradient_sum *sum = &sums[term->weights];
-        value_id result = totals[sum->parameter], other = sum->unpaired;
-        sum->unpaired = --sum->terms_left && !other ? term->gradient : 0;
-        if (sum->unpaired) continue;
-        if (!result && other) result = program_keep_exact(p, program_value_like(p, other));
-        if (result)
-            program_emit(
-                p, (op){OP_COLLECT, {other ? other : term->gradient, other ? term->gradient : 0}, .out = {result}});
-        if (!totals[sum->parameter])
-            walk->terms.items[kept++] = (gradient_term){term->weights, result ? result : term->gradient};
-    }
-    walk->terms.count = kept;
-}
-
-/* `totals` gets the gradient of each parameter that has a term. One from earlier calls is a term too. */
-static wick_status collect_terms(lowering *l, backward_walk *walk, value_id *totals) {
-    gradient_sum *sums = calloc((size_t)walk->value_count, sizeof *sums);
-    if (!sums) return NO_MEMORY();
-    FOR_EACH (term, walk->terms) sums[term->weights].terms_left++;
-    for (int i = 0; i < parameter_count(l->model); i++) {
-        sums[l->parameters[i]].parameter = i;
-        if (sums[l->parameters[i]].terms_left && l->model->has_gradient[i])
-            l->program->failed |= !LIST_PUSH(walk->terms, (gradient_term){l->parameters[i], gradient_place(l, i)});
-    }
-    while (walk->terms.count && !l->program->failed) collect_round(l, walk, sums, totals);
-    free(sums);
-    return WICK_OK;
+    program_emit(p, (op){OP_STORE, {without_loss_scale(l, sum)}, .index = position});
 }
 
 static wick_status emit_backward(lowering *l, value_id *totals) {
@@ -179,6 +129,7 @@ static wick_status emit_backward(lowering *l, value_id *totals) {
         return FAIL(WICK_WRONG_ORDER, "wick_backward needs output gradients, since wick_forward computed no loss");
     backward_walk walk;
     TRY(backward_begin(&walk, l->program));
+    emit_gradient_factors(l);
     if (r->kind == RUN_STEP || r->parameter_gradients) want_parameters(l, &walk);
     want_inputs(l, &walk, r->input_gradients);
     if (r->seeded_outputs)
@@ -188,6 +139,7 @@ static wick_status emit_backward(lowering *l, value_id *totals) {
     backward_run(&walk);
     for (int position = 0; position < l->model->graph->inputs.count; position++)
         if (r->input_gradients >> position & 1) store_input_gradient(l, &walk, position);
+    l->first_collect = l->program->ops.count;
     wick_status status = collect_terms(l, &walk, totals);
     for (int index = 0; r->kind == RUN_BACKWARD && index < walk.op_count; index++)
         l->program->ops.items[index].kind = OP_NONE; /* their results are on the tape */
@@ -195,83 +147,35 @@ static wick_status emit_backward(lowering *l, value_id *totals) {
     return status;
 }
 
-static int update_flags_for(const wick_model *model, int index) {
-    return (parameter_at(model, index)->shape.rank < 2 ? UPDATE_OF_VECTOR : 0) |
-           (model->optimizers[model->places[index].optimizer].settings.clip_norm > 0 ? UPDATE_CLIPS : 0);
-}
-
-/* Padding is zero in both, so the weights can be blended as one row. `updated` is the leader after its update. */
-static void emit_trailing(lowering *l, int leader, value_id updated) {
-    for (int i = leader + 1; i < parameter_count(l->model); i++) {
-        if (parameter_at(l->model, i)->leader != leader) continue;
-        value_id rows[2];
-        for (int j = 0; j < 2; j++) {
-            value v = parameter_value(l->model, j ? i : leader, SPACE_WEIGHTS);
-            v.cols = v.stride *= v.rows;
-            v.rows = 1;
-            v.taps = 0;
-            v.packed_offset = -1;
-            rows[j] = program_copy_value(l->program, v);
-        }
-        program_emit(l->program,
-                     (op){OP_BLEND, {rows[0], updated}, {rows[1]}, .scalar = {parameter_at(l->model, i)->trail}});
-    }
-}
-
-/* Comes after the run's end, since the planner moves every blend to just before that. */
-static void repack_trailing(lowering *l, const value_id *totals) {
-    program *p = l->program;
-    value_id last = 0;
-    FOR_EACH (o, p->ops)
-        if (o->kind == OP_BLEND) last = o->out[0];
-    for (int i = 0; i < parameter_count(l->model); i++) {
-        const parameter *own = parameter_at(l->model, i);
-        if (own->trail > 0 && totals[own->leader] && l->model->places[i].packed_offset >= 0)
-            program_emit(
-                p, (op){OP_PACK, {last}, .out = {program_copy_value(p, parameter_value(l->model, i, SPACE_WEIGHTS))}});
-    }
-}
-
-static void emit_updates(lowering *l, uint32_t optimizers, value_id *totals, bool *has_gradient) {
-    program *p = l->program;
-    const wick_model *model = l->model;
-    for (int i = 0; i < parameter_count(model); i++) /* Gradients from earlier calls have yet to be checked. */
-        if (!totals[i] && has_gradient[i] && optimizers >> model->places[i].optimizer & 1)
-            totals[i] = program_emit(p, (op){OP_COLLECT, {gradient_place(l, i)}, .out = {gradient_place(l, i)}});
-    for (int i = 0, clipped = 0; i < parameter_count(model); i++)
-        if (totals[i] && update_flags_for(model, i) & UPDATE_CLIPS)
-            program_emit(p, (op){OP_SQUARES, {totals[i]}, .index = clipped++});
-    for (int i = 0; i < parameter_count(model); i++) {
-        if (!totals[i]) continue;
-        value_id weights = program_copy_value(p, parameter_value(model, i, SPACE_WEIGHTS));
-        program_emit(
-            p,
-            (op){OP_UPDATE, {totals[i]}, {weights}, update_flags_for(model, i), .index = model->places[i].optimizer});
-        emit_trailing(l, i, weights);
-        p->summary.optimizers |= 1u << model->places[i].optimizer;
-        has_gradient[i] = false;
-    }
-    p->summary.is_step = true;
-    p->summary.idle_optimizers = ((1u << model->optimizer_count) - 1) & ~p->summary.optimizers;
+/* What follows the passes: the team's sums, the update, and the record of the run. */
+static wick_status emit_ending(lowering *l, value_id *totals, bool *has_gradient) {
+    const request *r = l->request;
+    bool updates = r->kind == RUN_UPDATE || (r->kind == RUN_STEP && !r->without_update);
+    uint32_t optimizers = r->kind == RUN_STEP ? UINT32_MAX : r->optimizers;
+    if (r->in_team && updates) TRY(emit_team_gradients(l, optimizers, totals, has_gradient));
+    if (r->in_team) emit_team_summary(l);
+    if (updates) TRY(emit_updates(l, optimizers, totals, has_gradient));
+    emit_finish(l, r->kind == RUN_STEP                                 ? TALLY_TRAINING
+                   : r->kind == RUN_EVALUATE || r->kind == RUN_PREDICT ? TALLY_EVALUATION
+                                                                       : TALLY_LAST);
+    if (updates) repack_trailing(l, totals);
+    return WICK_OK;
 }
 
 static wick_status assemble(lowering *l, compiled *result, value_id *totals) {
     const request *r = l->request;
-    if (r->kind == RUN_FORWARD || r->kind == RUN_BACKWARD) TRY(lay_out_tape(l, &result->tape_bytes));
+    bool has_tape = r->kind == RUN_FORWARD || r->kind == RUN_BACKWARD;
+    if (has_tape || r->kind == RUN_STEP) TRY(emit_divisors(l));
+    if (has_tape) TRY(lay_out_tape(l, &result->tape_bytes));
     if (r->kind == RUN_STEP || r->kind == RUN_BACKWARD)
         TRY(emit_backward(l, totals));
     else
         (r->kind == RUN_GENERATE ? emit_drawing : emit_stores)(l);
-    result->cache_bytes = l->cache.bytes;
     for (int i = 0; i < parameter_count(l->model); i++)
         result->will_have_gradient[i] = l->model->has_gradient[i] || totals[i];
-    if (r->kind == RUN_STEP || r->kind == RUN_UPDATE)
-        emit_updates(l, r->kind == RUN_STEP ? UINT32_MAX : r->optimizers, totals, result->will_have_gradient);
-    if (r->kind != RUN_BACKWARD && r->kind != RUN_GENERATE)
-        emit_finish(l, r->kind == RUN_STEP                                 ? TALLY_TRAINING
-                       : r->kind == RUN_EVALUATE || r->kind == RUN_PREDICT ? TALLY_EVALUATION
-                                                                           : TALLY_LAST);
-    if (l->program->summary.is_step) repack_trailing(l, totals);
+    if (r->kind != RUN_BACKWARD && r->kind != RUN_GENERATE) TRY(emit_ending(l, totals, result->will_have_gradient));
+    result->cache_bytes = l->cache.bytes;
+    result->totals_bytes = l->totals_bytes;
     for (int i = 0; i < r->output_count; i++) {
         wick_shape *shape = &result->output_shapes[i];
         *shape = l->shapes[r->outputs[i]];

@@ -3,6 +3,7 @@
 #include "model/data.h"
 #include "model/gather.h"
 #include "model/predict.h"
+#include "model/team.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -120,21 +121,32 @@ static wick_status place(feeds *f, feed *one, int64_t *budget) {
     return WICK_OK;
 }
 
+/* The order of streamed samples depends on the budget, so a team goes by its smallest. */
+static wick_status choose_budget(const feeds *f, bool is_needed, int64_t *budget) {
+    device *d = f->model->device;
+    if (is_needed && !*budget) {
+        TRY(d->calls->free_memory(d, budget));
+        *budget -= *budget / 4;
+    }
+    uint64_t opposite = ~(uint64_t)*budget;
+    TRY(team_agree(f->model, (uint64_t)is_needed + 2 * (uint64_t)may_copy(f), "where their data sets are", &opposite));
+    *budget = (int64_t)~opposite;
+    return WICK_OK;
+}
+
 wick_status feeds_open(feeds *f, wick_model *model, const wick_data *training, const wick_data *validation,
-                       int64_t batch, int64_t budget) {
+                       int64_t batch, int64_t piece, int64_t budget) {
     *f = (feeds){model, {training}, {validation}, batch};
     wick_status status = validation ? data_require_arrays(validation) : WICK_OK;
     if (validation && !status)
         status = check_data(model, &f->call, RUN_EVALUATE, validation,
                             smaller(data_samples(validation), model->inference_batch));
     if (status) return FAIL_WITHIN(status, "the validation set");
-    TRY(check_data(model, &f->call, RUN_STEP, training, batch));
+    TRY(check_data(model, &f->call, RUN_STEP, training, piece));
     int64_t bytes = bytes_to_copy(&f->training) + bytes_to_copy(&f->validation);
-    if (!bytes && !training->fill) return WICK_OK;
-    if (!budget) {
-        TRY(model->device->calls->free_memory(model->device, &budget));
-        budget -= budget / 4;
-    }
+    bool needs_room = bytes || training->fill;
+    TRY(choose_budget(f, needs_room, &budget));
+    if (!needs_room) return WICK_OK;
     if (training->fill || bytes > budget || !may_copy(f)) TRY(open_conveyor(f, &budget));
     TRY(place(f, &f->training, &budget));
     TRY(place(f, &f->validation, &budget));
@@ -242,30 +254,48 @@ wick_status feed_steps(feeds *f, int64_t batch, bool shuffles, int64_t *steps, b
         samples = shuffles ? f->window.count : slot_samples(f, data);
         first = f->window.first;
     }
-    f->call.request.batch = batch;
     f->call.order = (sample_order){(uint32_t)samples, (uint32_t)batch, shuffles};
     model->clock.epoch = (uint64_t)model->epoch;
     model->clock.position = (uint64_t)(model->position - first);
     return WICK_OK;
 }
 
-wick_status feed_validation(feeds *f, wick_metrics *metrics) {
-    wick_model *model = f->model;
+static wick_status evaluate_part(feeds *f, int64_t first, int64_t end) {
     const wick_data *data = f->validation.data;
-    if (!f->validation.is_streamed) return wick_evaluate(model, data, metrics);
-    f->window.count = 0; /* its slot is about to be reused */
-    TRY(model_clear_tally(model, TALLY_EVALUATION));
-    for (int64_t first = 0, count; first < data_samples(data); first += count) {
+    bool is_streamed = f->validation.is_streamed;
+    if (is_streamed) f->window.count = 0; /* its slot is about to be reused */
+    for (int64_t count; first < end; first += count) {
         slot_view view;
         call c;
-        count = smaller(slot_samples(f, data), data_samples(data) - first);
-        TRY(claim_slot(f, data, &view));
-        gather_samples(f->streamer->pool, &(gathering){data, view.arrays, .first = first, .count = count});
-        TRY(send_slot(f, &view, count, &c, RUN_EVALUATE));
-        TRY(run_in_pieces(model, &c));
+        count = smaller(is_streamed ? slot_samples(f, data) : INT64_MAX, end - first);
+        if (is_streamed) {
+            TRY(claim_slot(f, data, &view));
+            gather_samples(f->streamer->pool, &(gathering){data, view.arrays, .first = first, .count = count});
+            TRY(send_slot(f, &view, count, &c, RUN_EVALUATE));
+        } else {
+            data_slice(data, first, count, view.arrays);
+            TRY(bind_arrays(f->model, &c, RUN_EVALUATE, view.arrays, data->arrays.count));
+        }
+        TRY(run_in_pieces(f->model, &c));
     }
-    TRY(model_read_tally(model, TALLY_EVALUATION, metrics));
-    return wick_sync(model);
+    return WICK_OK;
+}
+
+wick_status feed_validation(feeds *f, wick_metrics *metrics) {
+    wick_model *model = f->model;
+    int64_t rank = model->team.transport.rank, ranks = larger(1, model->team.transport.size);
+    int64_t samples = data_samples(f->validation.data);
+    union {
+        tally sums;
+        double numbers[sizeof(tally) / sizeof(double)];
+    } all;
+    TRY(model_clear_tally(model, TALLY_EVALUATION));
+    TRY(evaluate_part(f, samples * rank / ranks, samples * (rank + 1) / ranks));
+    TRY(model_read_tally(model, TALLY_EVALUATION, &all.sums));
+    TRY(wick_sync(model));
+    TRY(team_sum(model, all.numbers, COUNT_OF(all.numbers)));
+    *metrics = metrics_of(all.sums);
+    return WICK_OK;
 }
 
 static wick_status time_copies(const feeds *f, double *rate) {

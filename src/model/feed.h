@@ -23,14 +23,14 @@ typedef struct {
 } feeds;
 
 /* Checks the data sets against the model, and places them within a budget (0: the default). `validation` may be NULL.
- * Close it also on failure. */
+ * The model takes `piece` samples of a batch at once. Close it also on failure. */
 wick_status feeds_open(feeds *f, wick_model *model, const wick_data *training, const wick_data *validation,
-                       int64_t batch, int64_t budget);
+                       int64_t batch, int64_t piece, int64_t budget);
 void feeds_close(feeds *f);
 
 /* Readies the call and the model's clock for some steps from the model's position, and may lower their number. Streamed
  * steps must lie within one epoch. `ends` says that a callback has no batch after those. */
 wick_status feed_steps(feeds *f, int64_t batch, bool shuffles, int64_t *steps, bool *ends);
 
-/* Evaluates the validation set. */
+/* Evaluates the validation set, of which each rank takes a part. */
 wick_status feed_validation(feeds *f, wick_metrics *metrics);

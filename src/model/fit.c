@@ -3,6 +3,7 @@
 #include "model/data.h"
 #include "model/feed.h"
 #include "model/kept_weights.h"
+#include "model/team.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -22,7 +23,9 @@ typedef struct {
     wick_model *model;
     wick_fit_options options;
     feeds feeds;
-    int64_t samples, batch, last_step;
+    int64_t samples, last_step;
+    int64_t batch, piece;            /* of a step, and the most that goes through the model at once */
+    bool calls_back, can_be_stopped; /* on any rank */
     int64_t check_every, reported_step, validated_step;
     double checked_at;
     best_so_far best;
@@ -54,30 +57,68 @@ static int64_t steps_until_multiple(int64_t step, int64_t period) {
 
 static bool is_multiple(int64_t step, int64_t period) { return period && step % period == 0; }
 
+/* Runs `count` samples of each step's batch, from `first` on; a rank runs its part of them. */
+static wick_status run_piece(fit_run *run, int64_t first, int64_t count, bool is_last, int64_t steps) {
+    call *c = &run->feeds.call;
+    compiled *plan_for_call;
+    c->request.batch = count;
+    c->request.without_update = !is_last;
+    team_split_batch(run->model, &c->request);
+    c->skipped = first + c->request.first_sample;
+    TRY(check_batch_limit(run->model, c->request.batch));
+    TRY(model_plan(run->model, &c->request, &plan_for_call));
+    return model_run(run->model, plan_for_call, c, steps);
+}
+
+static wick_status run_steps(fit_run *run, int64_t batch, int64_t steps) {
+    int64_t pieces = divide_up(batch, run->piece);
+    if (pieces == 1) return run_piece(run, 0, batch, true, steps);
+    wick_status status = WICK_OK;
+    for (int64_t i = 0, first = 0, end; !status && i < pieces; i++, first = end) {
+        end = batch * (i + 1) / pieces;
+        status = run_piece(run, first, end - first, i == pieces - 1, 1);
+        if (status && i) model_clear_gradients(run->model, UINT32_MAX); /* the position has not moved past them */
+    }
+    return status;
+}
+
 /* Queues as many steps of one batch size as need no attention in between. */
 static wick_status run_stretch(fit_run *run) {
     wick_model *model = run->model;
     const wick_fit_options *options = &run->options;
     if (model->position >= run->samples) model->position = 0; /* it was in a larger data set */
     int64_t left = run->samples - model->position, batch = smaller(run->batch, left), step = current_step(model);
-    bool spans_epochs = !options->on_progress && !options->validation && !run->feeds.training.is_streamed &&
+    bool spans_epochs = !run->calls_back && !options->validation && !run->feeds.training.is_streamed &&
                         run->samples % run->batch == 0 && left % run->batch == 0;
     int64_t steps = smaller(spans_epochs ? INT64_MAX : left / batch, run->last_step - step);
     const int64_t periods[] = {run->check_every, options->report_every, options->validate_every};
     for (int i = 0; i < COUNT_OF(periods); i++) steps = smaller(steps, steps_until_multiple(step, periods[i]));
     if (memchr(model->has_gradient, true, (size_t)parameter_count(model)))
         steps = 1; /* only the first step adds to those */
+    if (batch > run->piece) steps = 1;
 
-    compiled *plan_for_call;
     bool ends;
     TRY(feed_steps(&run->feeds, batch, !options->no_shuffle && run->batch < run->samples, &steps, &ends));
     if (ends) run->last_step = step + steps;
     if (!steps) return WICK_OK;
-    TRY(model_plan(model, &run->feeds.call.request, &plan_for_call));
-    TRY(model_run(model, plan_for_call, &run->feeds.call, steps));
+    TRY(run_steps(run, batch, steps));
     model->position += steps * batch;
     model->epoch += model->position / run->samples;
     model->position %= run->samples;
+    return WICK_OK;
+}
+
+/* In a team, what holds on one rank holds on all. */
+static wick_status agree_on_any(fit_run *run, bool *holds) {
+    uint64_t any = *holds;
+    TRY(team_agree(run->model, run->model->clock.step, "how far wick_fit has come", &any));
+    *holds = any;
+    return WICK_OK;
+}
+
+static wick_status stop_if_any(fit_run *run, bool stops) {
+    TRY(agree_on_any(run, &stops));
+    if (stops) run->last_step = current_step(run->model);
     return WICK_OK;
 }
 
@@ -87,11 +128,12 @@ static wick_status check_in(fit_run *run) {
     if (is_multiple(current_step(run->model), run->check_every)) {
         TRY(wick_sync(run->model));
         double now = host_seconds();
-        if (run->check_every < STEPS_BETWEEN_CHECKS && now - run->checked_at < 0.05) run->check_every *= 2;
+        bool is_slow = now - run->checked_at >= 0.05;
+        TRY(agree_on_any(run, &is_slow));
+        if (run->check_every < STEPS_BETWEEN_CHECKS && !is_slow) run->check_every *= 2;
         run->checked_at = now;
     }
-    if (run->options.stop && *run->options.stop) run->last_step = current_step(run->model);
-    return WICK_OK;
+    return run->can_be_stopped ? stop_if_any(run, run->options.stop && *run->options.stop) : WICK_OK;
 }
 
 static wick_status validate(fit_run *run, wick_metrics *metrics) {
@@ -117,24 +159,25 @@ static wick_status report(fit_run *run) {
     bool validates = options->validation && step != run->validated_step &&
                      (is_last || (options->validate_every ? is_multiple(step, options->validate_every) : ends_epoch));
     bool is_due = step != run->reported_step && (is_last || ends_epoch || is_multiple(step, options->report_every));
-    wick_metrics metrics, validation;
+    wick_metrics validation;
+    tally sums;
     if (validates) TRY(validate(run, &validation));
-    if (!options->on_progress || !(is_due || validates)) return WICK_OK;
+    if (!run->calls_back || !(is_due || validates)) return WICK_OK;
     TRY(wick_sync(model));
-    TRY(model_read_tally(model, TALLY_TRAINING, &metrics));
+    TRY(model_read_tally(model, TALLY_TRAINING, &sums));
     TRY(model_clear_tally(model, TALLY_TRAINING));
     run->reported_step = step;
+    wick_metrics metrics = metrics_of(sums);
     wick_progress progress = {
         step, model->epoch, run->last_step, ends_epoch, &metrics, validates ? &validation : NULL, run->best.step};
-    if (options->on_progress(&progress, options->user)) run->last_step = step;
-    return WICK_OK;
+    return stop_if_any(run, options->on_progress && options->on_progress(&progress, options->user));
 }
 
 static wick_status train(fit_run *run) {
     wick_model *model = run->model;
     int64_t start = run->reported_step = run->validated_step = current_step(model);
     wick_metrics before;
-    run->check_every = run->options.stop ? 1 : STEPS_BETWEEN_CHECKS;
+    run->check_every = run->can_be_stopped ? 1 : STEPS_BETWEEN_CHECKS;
     run->checked_at = host_seconds();
     TRY(model_clear_tally(model, TALLY_TRAINING));
     /* A run that goes on from earlier training has to beat that. */
@@ -158,14 +201,34 @@ static wick_status train_keeping_the_best(fit_run *run) {
     return restored ? restored : status ? status : wick_sync(model);
 }
 
+/* A rank alone may have the callback or the flag. */
+static wick_status agree_on_plan(fit_run *run) {
+    const wick_fit_options *o = &run->options;
+    const int64_t sizes[] = {run->samples, o->validation ? data_samples(o->validation) : 0};
+    const int64_t options[] = {run->batch, run->piece, run->last_step, o->no_shuffle, o->validate_every, o->patience};
+    TRY(team_agree(run->model, signature_add(0, sizes, sizeof sizes), "the sizes of their data sets", NULL));
+    uint64_t report_every = (uint64_t)o->report_every;
+    TRY(team_agree(run->model, signature_add(0, options, sizeof options), "their options for wick_fit", &report_every));
+    run->options.report_every = (int64_t)report_every;
+    run->calls_back = o->on_progress;
+    run->can_be_stopped = o->stop;
+    TRY(agree_on_any(run, &run->calls_back));
+    return agree_on_any(run, &run->can_be_stopped);
+}
+
 static wick_status fit(fit_run *run, const wick_data *data) {
     wick_model *model = run->model;
     run->samples = data_samples(data);
-    run->batch = smaller(run->options.batch ? run->options.batch : default_batch(model), run->samples);
-    TRY(check_batch_limit(model, run->batch));
+    run->piece = smaller(run->options.batch ? run->options.batch : default_batch(model), run->samples);
+    run->batch = smaller(run->piece * larger(1, run->options.accumulate), run->samples);
+    if (run->batch > run->piece) TRY(check_can_accumulate(model));
+    request own = {.batch = run->piece};
+    team_split_batch(model, &own);
+    TRY(check_batch_limit(model, own.batch));
     TRY(find_last_step(run));
-    wick_status status =
-        feeds_open(&run->feeds, model, data, run->options.validation, run->batch, run->options.memory_budget);
+    TRY(agree_on_plan(run));
+    wick_status status = feeds_open(&run->feeds, model, data, run->options.validation, run->batch, own.batch,
+                                    run->options.memory_budget);
     if (!status) status = train_keeping_the_best(run);
     feeds_close(&run->feeds);
     return status;
@@ -174,6 +237,8 @@ static wick_status fit(fit_run *run, const wick_data *data) {
 static wick_status check_options(const wick_fit_options *options) {
     bool holds_out = options->validation_share != 0;
     if (options->batch < 0) return REFUSE("the batch is %" PRId64, options->batch);
+    if (options->accumulate < 0 || options->accumulate > INT32_MAX)
+        return REFUSE("accumulate must be from 0 to %d", INT32_MAX);
     if (options->validate_every < 0 || options->patience < 0 || options->memory_budget < 0)
         return REFUSE("validate_every, patience or memory_budget is negative");
     if (options->validation && holds_out) return REFUSE("give validation or validation_share, not both");
@@ -182,8 +247,8 @@ static wick_status check_options(const wick_fit_options *options) {
     return WICK_OK;
 }
 
-wick_status wick_fit_sized(wick_model *model, const wick_data *data, const wick_fit_options *options, size_t size) {
-    REQUIRE(model);
+static wick_status split_and_fit(wick_model *model, const wick_data *data, const wick_fit_options *options,
+                                 size_t size) {
     REQUIRE(data);
     fit_run run = {.model = model};
     TRY(IMPORT(run.options, options, size));
@@ -196,4 +261,9 @@ wick_status wick_fit_sized(wick_model *model, const wick_data *data, const wick_
     wick_data_free(rest);
     wick_data_free(held_out);
     return status;
+}
+
+wick_status wick_fit_sized(wick_model *model, const wick_data *data, const wick_fit_options *options, size_t size) {
+    REQUIRE(model);
+    return team_conclude(model, split_and_fit(model, data, options, size));
 }

@@ -89,15 +89,26 @@ static wick_status reference_loss(check *c, double *loss) {
     return WICK_OK;
 }
 
+/* Under f16, it tries again until the loss scale is low enough for an update. */
+static wick_status step_twin(check *c) {
+    int64_t before, after;
+    TRY(optimizer_updates(c->twin, 0, &before));
+    do {
+        c->twin->clock.draws = 0;
+        TRY(wick_step(c->twin, c->batch->arrays.items, c->batch->arrays.count));
+        TRY(wick_sync(c->twin));
+        TRY(optimizer_updates(c->twin, 0, &after));
+    } while (after == before && c->twin->device->precision == WICK_F16 && c->twin->spaces[SPACE_MOMENT1].memory);
+    return WICK_OK;
+}
+
 /* Gives both copies the weights, and reads the reference's gradients. */
 static wick_status compute_gradients(check *c, double *loss) {
     for (int i = 0; i < parameter_count(c->model); i++) {
         TRY(parameter_write(c->twin, i, SPACE_WEIGHTS, WICK_FLOAT64, c->weights[i]));
         TRY(parameter_write(c->reference, i, SPACE_WEIGHTS, WICK_FLOAT64, c->weights[i]));
     }
-    c->twin->clock.draws = 0;
-    TRY(wick_step(c->twin, c->batch->arrays.items, c->batch->arrays.count));
-    TRY(wick_sync(c->twin));
+    TRY(step_twin(c));
     TRY(wick_clear_gradients(c->reference, NULL));
     TRY(reference_loss(c, loss));
     TRY(wick_backward(c->reference, WICK_ALL_GRADIENTS, NULL, 0, NULL, 0));
@@ -163,6 +174,8 @@ static double device_limit(const check *c) {
     switch (c->model->device->precision) {
     case WICK_F64: return 1e-9;
     case WICK_F32: return has_a_kink ? 2e-3 : 1e-4;
+    case WICK_TF32:
+    case WICK_F16: return has_a_kink ? 0.1 : 0.01;
     default: return has_a_kink ? 0.2 : 0.04;
     }
 }

@@ -113,6 +113,27 @@ static wick_status check_token_by_token(const lowering *l, int index, int first_
                   node_at(l->model->graph, index)->name);
 }
 
+/* How many draws a random op makes; 0 for another op. */
+static int64_t count_draws(const program *p, const op *o, int64_t batch) {
+    const value *out = value_of(p, o->out[0]);
+    switch (o->kind) {
+    case OP_DROPOUT: return out->rows * divide_up(out->cols, 8);
+    case OP_RANDOM: return out->rows * divide_up(out->cols, 4);
+    case OP_SHIFT: return batch;
+    case OP_ATTENTION:
+        return batch * o->attention.heads * divide_up(o->attention.queries, 16) * divide_up(o->attention.keys, 16) * 32;
+    default: return 0;
+    }
+}
+
+/* A rank draws the numbers that its samples would get in the whole team's batch. */
+static void skip_others_draws(lowering *l, int first_op, int64_t batch) {
+    program *p = l->program;
+    int64_t first_sample = l->request->first_sample * batch / l->request->batch;
+    for (op *o = p->ops.items + first_op; o < p->ops.items + p->ops.count; o++)
+        o->first_draw = (uint32_t)(count_draws(p, o, batch) / batch * first_sample);
+}
+
 static wick_status lower_node(lowering *l, int index) {
     const node *n = node_at(l->model->graph, index);
     wick_shape shapes[MAX_NODE_INPUTS];
@@ -131,6 +152,7 @@ static wick_status lower_node(lowering *l, int index) {
     }
     l->nodes[index] = n->type->lower(&(layer_call){query, l->program, inputs, parameters, l->shapes[index], index,
                                                    l->request->cached ? &l->cache : NULL});
+    if (l->request->first_sample && n->sources) skip_others_draws(l, first_op, query.batch);
     if (l->program->ops.count > MAX_FORWARD_OPS)
         return REFUSE("layer '%s': a forward pass may have up to %d ops", n->name, MAX_FORWARD_OPS);
     return l->request->cached && n->sources ? check_token_by_token(l, index, first_op) : WICK_OK;
@@ -140,6 +162,8 @@ static wick_status add_term(lowering *l, loss_term term) {
     if (l->loss_count == MAX_LOSSES)
         return REFUSE("a graph may have up to %d losses; a cross-entropy with weights or smoothing counts twice",
                       MAX_LOSSES);
+    term.seed = term.weight;
+    term.row_count = (double)value_of(l->program, term.rows)->rows;
     l->losses[l->loss_count++] = term;
     return WICK_OK;
 }

@@ -8,6 +8,8 @@ typedef struct {
     value_id hits;    /* 0 without labels */
     value_id counted; /* how many rows count; 0: all */
     double weight;    /* of each row */
+    double seed;      /* the same, for the backward pass */
+    double row_count;
 } loss_term;
 
 typedef struct {
@@ -22,6 +24,11 @@ typedef struct {
     loss_term losses[MAX_LOSSES];
     int loss_count;
     token_cache cache;
+    /* For the parts in assembly.h. */
+    value_id inverse_scale;  /* 0: gradients are not scaled */
+    value_id earlier_factor; /* for the gradients of earlier calls; 0: they stay as they are */
+    int first_collect;
+    int64_t totals_bytes;
 } lowering;
 
 /* Call lowering_end afterwards, also on failure. */

@@ -45,7 +45,7 @@ void parameters_lay_out(wick_model *model) {
     }
 }
 
-static bool holds_parameters(space s) { return s >= SPACE_WEIGHTS && s <= SPACE_MOMENT2; }
+static bool holds_parameters(space s) { return s >= SPACE_WEIGHTS && s <= SPACE_AVERAGE; }
 
 typedef struct {
     int64_t offset, bytes;
@@ -88,7 +88,7 @@ wick_status space_reserve(wick_model *model, space s, int64_t bytes) {
 }
 
 wick_status spaces_reserve_for(wick_model *model, const plan *pl, int64_t tape_bytes) {
-    for (space s = SPACE_GRADIENTS; s <= SPACE_MOMENT2; s++)
+    for (space s = SPACE_GRADIENTS; s <= SPACE_AVERAGE; s++)
         if (pl->used_spaces >> s & 1) TRY(space_reserve(model, s, model->weight_bytes));
     TRY(space_reserve(model, SPACE_ARENA, pl->arena_bytes));
     return space_reserve(model, SPACE_TAPE, tape_bytes); /* last, since it ends the forward pass before */

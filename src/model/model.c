@@ -4,6 +4,7 @@
 #include "core/options.h"
 #include "layers/layers.h"
 #include "model/needs.h"
+#include "model/team.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -105,6 +106,7 @@ wick_status model_create(wick_model **result, const wick_graph *graph, const wic
     TRY(space_reserve(model, SPACE_STATE, sizeof(device_state)));
     TRY(space_reserve(model, SPACE_WEIGHTS, model->weight_bytes));
     TRY(space_reserve(model, SPACE_PACKED, model->packed_bytes));
+    TRY(training_numbers_write(model, FIRST_TRAINING_NUMBERS));
     return optimizer_install(model, 0, &graph->recipe.optimizer, -1);
 }
 
@@ -148,6 +150,7 @@ void wick_model_free(wick_model *model) {
     for (int i = 0; i < COUNT_OF(parts); i++)
         if (parts[i].close) parts[i].close(parts[i].state);
     if (model->device) {
+        team_leave(model);
         model_drop_plans(model);
         for (int s = 0; s < SPACE_COUNT; s++) model->device->calls->release(model->device, model->spaces[s].memory);
         model->device->calls->close(model->device);

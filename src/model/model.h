@@ -21,6 +21,12 @@ typedef struct {
     uint32_t input_gradients;    /* backward: a bit for each input whose gradient is wanted */
     int32_t parameter_gradients; /* backward */
     uint32_t optimizers;         /* update: a bit for each */
+    int32_t without_update;      /* step */
+    int32_t in_team;             /* its ranks all make this call */
+    int32_t first_sample;        /* of this rank's, in the team's batch */
+    int32_t team_batch;
+    int32_t repeats;         /* the ranks that all take this same batch; 0: they have their own */
+    int32_t is_accumulating; /* the model's */
     int32_t output_count;
     int32_t cached; /* generate: the input is one token, after those in the cache */
     int32_t top_k;  /* generate: 0 draws nothing. The outputs are the token and, if there are two, its scores */
@@ -34,7 +40,7 @@ typedef struct {
 typedef struct {
     request request;
     plan plan;
-    int64_t tape_bytes, cache_bytes;
+    int64_t tape_bytes, cache_bytes, totals_bytes;
     wick_shape output_shapes[MAX_OUTPUTS];
     uint64_t last_used;
     bool *had_gradient;       /* for each parameter, when it was compiled */
@@ -44,12 +50,23 @@ typedef struct {
 typedef struct {
     int64_t offset, packed_offset; /* the first also in the spaces of gradients and moments */
     int optimizer;
+    bool has_average;
 } parameter_place;
 
 typedef struct {
     char name[MAX_NAME_BYTES + 1];
     wick_optimizer settings;
 } named_optimizer;
+
+/* See team.h. */
+struct team {
+    callee callee;
+    wick_team transport;         /* with a size of 0, the model trains alone */
+    struct gpu_exchange *on_gpu; /* NULL on the CPU */
+    int exchanges_made;          /* in the current run */
+    bool is_broken;              /* the transport has failed */
+    bool has_shared_failure;     /* all ranks know of the failure that this call is returning */
+};
 
 struct wick_model {
     wick_graph *graph;
@@ -61,7 +78,8 @@ struct wick_model {
     } spaces[SPACE_COUNT];
     int64_t weight_bytes, packed_bytes;
     parameter_place *places;
-    bool *has_gradient; /* for each parameter */
+    bool *has_gradient;   /* for each parameter */
+    bool is_accumulating; /* the gradients are all wick_accumulate's, and the state has their count */
     char **parameter_names;
     bool *feeds_output;      /* for each node */
     int64_t inference_batch; /* predictions go through in pieces of this many samples */
@@ -77,6 +95,7 @@ struct wick_model {
     compiled *plans[PLAN_CACHE_SIZE];
     uint64_t plan_uses;
     char *plan_text;
+    struct team team;
     /* Parts that outlive a call. wick_model_free closes them first. */
     struct attachment {
         void *state;
@@ -90,6 +109,7 @@ typedef struct {
     binding bindings[MAX_BINDINGS];
     sample_order order;
     const run_clock *clock; /* NULL: the model's own */
+    int64_t skipped;        /* samples from the clock's position to the first that this run reads */
 } call;
 
 static inline int parameter_count(const wick_model *model) { return model->graph->parameters.count; }
@@ -98,6 +118,11 @@ static inline const parameter *parameter_at(const wick_model *model, int index) 
 }
 static inline device_state *model_state(const wick_model *model) {
     return (device_state *)model->spaces[SPACE_STATE].memory;
+}
+
+static inline bool is_averaged(const wick_model *model, int index) {
+    return parameter_at(model, index)->trainable &&
+           model->optimizers[model->places[index].optimizer].settings.average_decay > 0;
 }
 
 /* model.c. Makes a model whose weights are all zero. */
@@ -131,12 +156,18 @@ wick_status model_plan(wick_model *model, const request *r, compiled **result);
 void model_drop_plans(wick_model *model);
 /* Queues `steps` runs and advances the model. */
 wick_status model_run(wick_model *model, const compiled *c, call *arguments, int64_t steps);
+/* Drops the gradients of the optimizers that have a bit. */
+void model_clear_gradients(wick_model *model, uint32_t optimizers);
 /* Plans and runs a program once, and frees it. */
 wick_status model_run_program(wick_model *model, program *p, binding *bindings, int count);
 /* Waits if that is free, or if the caller has already waited, to report a fault at once. */
 wick_status model_settle(wick_model *model, bool has_waited);
-wick_status model_read_tally(wick_model *model, tally_slot slot, wick_metrics *metrics);
+wick_metrics metrics_of(tally sums);
+wick_status model_read_tally(wick_model *model, tally_slot slot, tally *sums);
 wick_status model_clear_tally(wick_model *model, tally_slot slot);
+
+/* step.c */
+wick_status check_can_accumulate(const wick_model *model);
 
 /* bind.c */
 wick_status buffer_check(const wick_buffer *buffer);
@@ -170,8 +201,19 @@ wick_status parameter_write(wick_model *model, int index, space s, wick_type typ
 /* initialize.c */
 wick_status initialize_weights(wick_model *model);
 
+/* tracking.c. Starts each average that a step is about to need from its weights. */
+wick_status averages_begin(wick_model *model);
+
 /* optimizers.c. A bit for the named optimizer, or for all with NULL. */
 wick_status optimizer_mask(const wick_model *model, const char *name, uint32_t *mask);
 /* Sets an optimizer's settings and its count of updates; a negative count leaves that as it is. */
 wick_status optimizer_install(wick_model *model, int index, const wick_optimizer *settings, int64_t updates);
+/* What steers training and lives only on the device. */
+typedef struct {
+    double loss_scale, sound_steps;
+    double accumulated; /* negative if the model is not accumulating */
+} training_numbers;
+#define FIRST_TRAINING_NUMBERS ((training_numbers){FIRST_LOSS_SCALE, .accumulated = -1})
+wick_status training_numbers_read(wick_model *model, training_numbers *numbers);
+wick_status training_numbers_write(wick_model *model, training_numbers numbers);
 wick_status optimizer_updates(wick_model *model, int index, int64_t *updates);

@@ -26,7 +26,7 @@ static int64_t total_of(space_sizes sizes) {
 static wick_status grow_for(wick_model *model, request r, space_sizes *sizes) {
     compiled *c;
     TRY(model_plan(model, &r, &c));
-    for (space s = SPACE_GRADIENTS; s <= SPACE_MOMENT2; s++)
+    for (space s = SPACE_GRADIENTS; s <= SPACE_AVERAGE; s++)
         if (c->plan.used_spaces >> s & 1) sizes->bytes[s] = model->weight_bytes;
     sizes->bytes[SPACE_ARENA] = larger(sizes->bytes[SPACE_ARENA], c->plan.arena_bytes);
     sizes->bytes[SPACE_TAPE] = larger(sizes->bytes[SPACE_TAPE], c->tape_bytes);
@@ -107,6 +107,7 @@ wick_status wick_describe_plan(wick_model *model, int64_t batch, const char **te
                                                    [SPACE_GRADIENTS] = "gradients",
                                                    [SPACE_MOMENT1] = "first moments",
                                                    [SPACE_MOMENT2] = "second moments",
+                                                   [SPACE_AVERAGE] = "averaged weights",
                                                    [SPACE_STATE] = "settings and counters"};
     REQUIRE(model);
     REQUIRE(text);

@@ -34,13 +34,19 @@ static wick_status write_state(wick_model *model, void *to, const void *from, si
     return model->device->calls->upload(model->device, to, &source);
 }
 
+static bool needs_other_ops(const wick_optimizer *a, const wick_optimizer *b) {
+    return (a->clip_norm > 0) != (b->clip_norm > 0) || (a->kind == WICK_MUON) != (b->kind == WICK_MUON) ||
+           a->average_decay != b->average_decay;
+}
+
 wick_status optimizer_install(wick_model *model, int index, const wick_optimizer *settings, int64_t updates) {
     optimizer_controls controls = optimizer_controls_for(settings);
     uint64_t missed = model->clock.step - (uint64_t)updates;
     TRY(write_state(model, &model_state(model)->optimizers[index], &controls, sizeof controls));
     if (updates >= 0) TRY(write_state(model, &model_state(model)->missed[index], &missed, sizeof missed));
-    if ((settings->clip_norm > 0) != (model->optimizers[index].settings.clip_norm > 0)) model_drop_plans(model);
+    if (needs_other_ops(settings, &model->optimizers[index].settings)) model_drop_plans(model);
     model->optimizers[index].settings = *settings;
+    for (int i = 0; i < parameter_count(model); i++) model->places[i].has_average &= is_averaged(model, i);
     return WICK_OK;
 }
 
@@ -50,6 +56,38 @@ wick_status optimizer_updates(wick_model *model, int index, int64_t *updates) {
                                        sizeof missed));
     *updates = (int64_t)(model->clock.step - missed);
     return WICK_OK;
+}
+
+wick_status training_numbers_read(wick_model *model, training_numbers *numbers) {
+    device *d = model->device;
+    loss_scale scale;
+    state_number count;
+    TRY(d->calls->download(d, &scale, (char *)&model_state(model)->loss_scale, sizeof scale));
+    TRY(d->calls->download(d, &count, (char *)&model_state(model)->accumulated, sizeof count));
+    *numbers = (training_numbers){1 / (double)scale.inverse.f32[0], (double)scale.sound_steps,
+                                  !model->is_accumulating   ? -1
+                                  : d->real == WICK_FLOAT64 ? count.f64[0]
+                                                            : count.f32[0]};
+    return WICK_OK;
+}
+
+wick_status training_numbers_write(wick_model *model, training_numbers numbers) {
+    loss_scale scale = {.inverse.f32 = {(float)(1 / numbers.loss_scale)}, (uint64_t)numbers.sound_steps};
+    state_number count = {.f64 = {numbers.accumulated}};
+    if (model->device->real != WICK_FLOAT64) count = (state_number){.f32 = {(float)numbers.accumulated}};
+    TRY(write_state(model, &model_state(model)->loss_scale, &scale, sizeof scale));
+    model->is_accumulating = numbers.accumulated >= 0;
+    return model->is_accumulating ? write_state(model, &model_state(model)->accumulated, &count, sizeof count)
+                                  : WICK_OK;
+}
+
+wick_status wick_get_loss_scale(wick_model *model, double *scale) {
+    REQUIRE(model);
+    REQUIRE(scale);
+    training_numbers numbers;
+    TRY(training_numbers_read(model, &numbers));
+    *scale = model->device->precision == WICK_F16 ? numbers.loss_scale : 1;
+    return wick_sync(model);
 }
 
 static wick_status clear_moments(wick_model *model, int optimizer) {
@@ -122,7 +160,10 @@ wick_status wick_add_optimizer_sized(wick_model *model, const char *name, const 
     model->optimizer_count++;
     for (int index = 0; index < parameter_count(model); index++)
         for (int i = 0; i < count; i++)
-            if (is_chosen(model, index, parameters[i])) model->places[index].optimizer = added;
+            if (is_chosen(model, index, parameters[i])) {
+                model->places[index].optimizer = added;
+                model->places[index].has_average = false;
+            }
     model_drop_plans(model);
     return clear_moments(model, added);
 }

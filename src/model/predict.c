@@ -69,8 +69,9 @@ wick_status wick_evaluate_sized(wick_model *model, const wick_data *data, wick_m
     TRY(bind_inputs(model, &c, arrays, count));
     TRY(model_clear_tally(model, TALLY_EVALUATION));
     TRY(run_in_pieces(model, &c));
-    wick_metrics whole;
-    TRY(model_read_tally(model, TALLY_EVALUATION, &whole));
+    tally sums;
+    TRY(model_read_tally(model, TALLY_EVALUATION, &sums));
+    wick_metrics whole = metrics_of(sums);
     EXPORT(metrics, size, whole);
     return wick_sync(model);
 }

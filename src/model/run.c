@@ -1,5 +1,5 @@
 /* The cache of plans, running them, and reading what they record. */
-#include "model/model.h"
+#include "model/team.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -37,7 +37,9 @@ static wick_status compile_into(wick_model *model, const request *r, compiled **
     return status;
 }
 
-wick_status model_plan(wick_model *model, const request *r, compiled **result) {
+wick_status model_plan(wick_model *model, const request *wanted, compiled **result) {
+    request whole = *wanted, *r = &whole;
+    whole.is_accumulating = r->kind == RUN_STEP && model->is_accumulating;
     compiled **entry = model->plans, **oldest = entry;
     for (; entry < model->plans + PLAN_CACHE_SIZE && *entry; entry++) {
         /* NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): unlike bits in its float only cost a plan. */
@@ -64,19 +66,17 @@ static wick_status run_plan(wick_model *model, const plan *pl, run_context *cont
     return d->target.guard ? guards_check(model, pl) : WICK_OK;
 }
 
-wick_status model_run(wick_model *model, const compiled *c, call *arguments, int64_t steps) {
+void model_clear_gradients(wick_model *model, uint32_t optimizers) {
+    for (int i = 0; i < parameter_count(model); i++)
+        model->has_gradient[i] &= !(optimizers >> model->places[i].optimizer & 1);
+    model->is_accumulating = false;
+}
+
+static void advance(wick_model *model, const compiled *c, int64_t steps) {
     const request *r = &c->request;
-    TRY(space_reserve(model, SPACE_CACHE, c->cache_bytes));
-    TRY(spaces_reserve_for(model, &c->plan, c->tape_bytes));
-    run_context context = {.bindings = arguments->bindings,
-                           .binding_count = model->graph->inputs.count + r->output_count,
-                           .order = arguments->order,
-                           .clock = model->clock};
-    if (arguments->clock) context.clock = *arguments->clock;
-    context.clock.run = model->clock.run;
-    if (r->kind == RUN_BACKWARD) context.clock.draws = model->forward.draws;
-    TRY(run_plan(model, &c->plan, &context, steps));
     if (moves_gradients(r)) memcpy(model->has_gradient, c->will_have_gradient, (size_t)parameter_count(model));
+    if (moves_gradients(r) && (r->kind != RUN_BACKWARD || r->parameter_gradients))
+        model->is_accumulating = r->without_update;
     if (r->kind == RUN_FORWARD) {
         model->forward.valid = true;
         model->forward.request = *r;
@@ -87,6 +87,36 @@ wick_status model_run(wick_model *model, const compiled *c, call *arguments, int
         model->clock.step += (uint64_t)steps;
         model->forward.valid = false;
     }
+}
+
+/* One step at a time, so that all ranks learn of a failure before the next exchange. */
+static wick_status run_in_team(wick_model *model, const compiled *c, run_context *context, int64_t steps) {
+    TRY(team_begin_run(model, c, steps));
+    context->clock.run = model->clock.run;
+    for (int64_t step = 0; step < steps; step++, context->clock = clock_after(context->clock, context->order, 1)) {
+        wick_status status = run_plan(model, &c->plan, context, 1);
+        advance(model, c, 1);
+        TRY(team_end_run(model, &c->plan, context, status));
+    }
+    return WICK_OK;
+}
+
+wick_status model_run(wick_model *model, const compiled *c, call *arguments, int64_t steps) {
+    const request *r = &c->request;
+    TRY(space_reserve(model, SPACE_CACHE, c->cache_bytes));
+    TRY(space_reserve(model, SPACE_TOTALS, c->totals_bytes));
+    TRY(spaces_reserve_for(model, &c->plan, c->tape_bytes));
+    if (c->plan.used_spaces >> SPACE_AVERAGE & 1) TRY(averages_begin(model));
+    run_context context = {.bindings = arguments->bindings,
+                           .binding_count = model->graph->inputs.count + r->output_count,
+                           .order = arguments->order,
+                           .clock = arguments->clock ? *arguments->clock : model->clock};
+    context.clock.run = model->clock.run;
+    context.clock.position += (uint64_t)arguments->skipped;
+    if (r->kind == RUN_BACKWARD) context.clock.draws = model->forward.draws;
+    if (r->in_team) return run_in_team(model, c, &context, steps);
+    TRY(run_plan(model, &c->plan, &context, steps));
+    advance(model, c, steps);
     return WICK_OK;
 }
 
@@ -145,14 +175,16 @@ wick_status model_settle(wick_model *model, bool has_waited) {
     return has_waited || model->device->ordinal < 0 ? wick_sync(model) : WICK_OK;
 }
 
-wick_status model_read_tally(wick_model *model, tally_slot slot, wick_metrics *metrics) {
-    tally sums;
-    TRY(model->device->calls->download(model->device, &sums, (char *)&model_state(model)->tallies[slot], sizeof sums));
-    *metrics = (wick_metrics){sums.weight > 0    ? sums.loss / sums.weight
-                              : sums.samples > 0 ? 0
-                                                 : NAN,
-                              sums.labels > 0 ? sums.hits / sums.labels : NAN, (int64_t)sums.samples};
-    return WICK_OK;
+wick_metrics metrics_of(tally sums) {
+    return (wick_metrics){sums.weight > 0    ? sums.loss / sums.weight
+                          : sums.samples > 0 ? 0
+                                             : NAN,
+                          sums.labels > 0 ? sums.hits / sums.labels : NAN, (int64_t)sums.samples};
+}
+
+wick_status model_read_tally(wick_model *model, tally_slot slot, tally *sums) {
+    return model->device->calls->download(model->device, sums, (char *)&model_state(model)->tallies[slot],
+                                          sizeof *sums);
 }
 
 wick_status model_clear_tally(wick_model *model, tally_slot slot) {

@@ -1,6 +1,8 @@
 /* Training one batch at a time: in one call, or in three. */
 #include "core/options.h"
-#include "model/model.h"
+#include "model/team.h"
+
+#include <string.h>
 
 static wick_status plan_and_run(wick_model *model, call *c) {
     compiled *plan_for_call;
@@ -9,28 +11,46 @@ static wick_status plan_and_run(wick_model *model, call *c) {
     return model_settle(model, call_waits(model, c));
 }
 
-wick_status wick_step(wick_model *model, const wick_buffer *inputs, int count) {
-    REQUIRE(model);
+wick_status check_can_accumulate(const wick_model *model) {
+    if (model->is_accumulating || !memchr(model->has_gradient, true, (size_t)parameter_count(model))) return WICK_OK;
+    return FAIL(WICK_WRONG_ORDER, "a batch cannot be weighed against gradients that wick_accumulate did not make; "
+                                  "apply or clear those first");
+}
+
+static wick_status step(wick_model *model, const wick_buffer *inputs, int count, bool without_update) {
+    if (without_update) TRY(check_can_accumulate(model));
     call c;
     call_begin(model, &c, RUN_STEP);
+    c.request.without_update = without_update;
     TRY(bind_inputs(model, &c, inputs, count));
     TRY(check_batch_limit(model, c.request.batch));
+    TRY(team_join_batches(model, &c.request));
     return plan_and_run(model, &c);
+}
+
+wick_status wick_step(wick_model *model, const wick_buffer *inputs, int count) {
+    REQUIRE(model);
+    return team_conclude(model, step(model, inputs, count, false));
+}
+
+wick_status wick_accumulate(wick_model *model, const wick_buffer *inputs, int count) {
+    REQUIRE(model);
+    return team_conclude(model, step(model, inputs, count, true));
 }
 
 wick_status wick_last_metrics_sized(wick_model *model, wick_metrics *metrics, size_t size) {
     REQUIRE(model);
     REQUIRE(metrics);
-    wick_metrics whole;
-    TRY(model_read_tally(model, TALLY_LAST, &whole));
+    tally sums;
+    TRY(model_read_tally(model, TALLY_LAST, &sums));
+    wick_metrics whole = metrics_of(sums);
     if (!whole.samples) return FAIL(WICK_WRONG_ORDER, "no step has computed a loss yet");
     EXPORT(metrics, size, whole);
     return wick_sync(model);
 }
 
-wick_status wick_forward(wick_model *model, wick_mode mode, const wick_buffer *inputs, int input_count,
-                         const wick_buffer *outputs, int output_count) {
-    REQUIRE(model);
+static wick_status forward(wick_model *model, wick_mode mode, const wick_buffer *inputs, int input_count,
+                           const wick_buffer *outputs, int output_count) {
     if ((unsigned)mode > WICK_EVAL) return REFUSE("the mode is neither WICK_TRAIN nor WICK_EVAL");
     call c;
     compiled *plan_for_call;
@@ -39,9 +59,16 @@ wick_status wick_forward(wick_model *model, wick_mode mode, const wick_buffer *i
     TRY(bind_inputs(model, &c, inputs, input_count));
     TRY(check_batch_limit(model, c.request.batch));
     TRY(request_outputs(model, &c, outputs, output_count));
+    TRY(team_join_batches(model, &c.request));
     TRY(model_plan(model, &c.request, &plan_for_call));
     TRY(bind_outputs(model, &c, plan_for_call, outputs));
     return plan_and_run(model, &c);
+}
+
+wick_status wick_forward(wick_model *model, wick_mode mode, const wick_buffer *inputs, int input_count,
+                         const wick_buffer *outputs, int output_count) {
+    REQUIRE(model);
+    return team_conclude(model, forward(model, mode, inputs, input_count, outputs, output_count));
 }
 
 static wick_status bind_output_gradient(wick_model *model, call *c, const wick_shape *shapes,
@@ -68,45 +95,52 @@ static wick_status bind_input_gradient(wick_model *model, call *c, const wick_bu
     return bind_shaped(model, c, input, gradient, &shape, model->graph->inputs.items[input], true);
 }
 
-wick_status wick_backward(wick_model *model, wick_backward_mode mode, const wick_buffer *output_gradients,
-                          int output_count, const wick_buffer *input_gradients, int input_count) {
-    REQUIRE(model);
+static wick_status backward(wick_model *model, wick_backward_mode mode, const wick_buffer *output_gradients,
+                            int output_count, const wick_buffer *input_gradients, int input_count) {
     if ((unsigned)mode > WICK_INPUT_GRADIENTS_ONLY) return REFUSE("%d is no wick_backward_mode", mode);
     if (!model->forward.valid)
         return FAIL(WICK_WRONG_ORDER, "wick_backward needs a wick_forward since the weights last changed");
     TRY(check_list(output_gradients, output_count));
     TRY(check_list(input_gradients, input_count));
     call c;
-    compiled *forward;
-    TRY(model_plan(model, &model->forward.request, &forward));
+    compiled *earlier;
+    TRY(model_plan(model, &model->forward.request, &earlier));
     call_begin(model, &c, RUN_BACKWARD);
-    c.request = forward->request;
+    c.request = earlier->request;
     c.request.kind = RUN_BACKWARD;
     c.request.parameter_gradients = mode == WICK_ALL_GRADIENTS;
     for (int i = 0; i < output_count; i++)
-        TRY(bind_output_gradient(model, &c, forward->output_shapes, &output_gradients[i], i));
+        TRY(bind_output_gradient(model, &c, earlier->output_shapes, &output_gradients[i], i));
     for (int i = 0; i < input_count; i++) TRY(bind_input_gradient(model, &c, &input_gradients[i], i));
     return plan_and_run(model, &c);
 }
 
-static bool belongs_to(const wick_model *model, int index, uint32_t optimizers) {
-    return optimizers >> model->places[index].optimizer & 1;
+wick_status wick_backward(wick_model *model, wick_backward_mode mode, const wick_buffer *output_gradients,
+                          int output_count, const wick_buffer *input_gradients, int input_count) {
+    REQUIRE(model);
+    return team_conclude(model, backward(model, mode, output_gradients, output_count, input_gradients, input_count));
+}
+
+static wick_status update(wick_model *model, const char *optimizer) {
+    call c;
+    call_begin(model, &c, RUN_UPDATE);
+    c.request.in_team = is_in_team(model);
+    TRY(optimizer_mask(model, optimizer, &c.request.optimizers));
+    for (int i = 0; i < parameter_count(model); i++)
+        if (model->has_gradient[i] && c.request.optimizers >> model->places[i].optimizer & 1)
+            return plan_and_run(model, &c);
+    return FAIL(WICK_WRONG_ORDER, "wick_update needs gradients from wick_backward or wick_accumulate");
 }
 
 wick_status wick_update(wick_model *model, const char *optimizer) {
     REQUIRE(model);
-    call c;
-    call_begin(model, &c, RUN_UPDATE);
-    TRY(optimizer_mask(model, optimizer, &c.request.optimizers));
-    for (int i = 0; i < parameter_count(model); i++)
-        if (model->has_gradient[i] && belongs_to(model, i, c.request.optimizers)) return plan_and_run(model, &c);
-    return FAIL(WICK_WRONG_ORDER, "wick_update needs gradients from wick_backward");
+    return team_conclude(model, update(model, optimizer));
 }
 
 wick_status wick_clear_gradients(wick_model *model, const char *optimizer) {
     REQUIRE(model);
     uint32_t optimizers;
     TRY(optimizer_mask(model, optimizer, &optimizers));
-    for (int i = 0; i < parameter_count(model); i++) model->has_gradient[i] &= !belongs_to(model, i, optimizers);
+    model_clear_gradients(model, optimizers);
     return WICK_OK;
 }

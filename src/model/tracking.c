@@ -1,4 +1,4 @@
-/* Moves one model's weights to another's, or part of the way. */
+/* Moves one model's weights or their average to another's, or part of the way. */
 #include "model/model.h"
 
 #include <math.h>
@@ -29,12 +29,13 @@ static const char *first_absent(const wick_model *from, const wick_model *in) {
     return NULL;
 }
 
-static wick_status match_parameters(const wick_model *to, const wick_model *from, stretch_list *stretches) {
+static wick_status match_parameters(const wick_model *to, const wick_model *from, space s, stretch_list *stretches) {
     const char *only_to = first_absent(to, from), *only_from = first_absent(from, to);
     if (only_to && only_from)
         return REFUSE("the source has no parameter '%s', and the destination no '%s'", only_to, only_from);
     for (int i = 0, previous = -1, twin; i < parameter_count(to); i++, previous = twin) {
         twin = find_parameter(from, to->parameter_names[i]);
+        if (twin >= 0 && s == SPACE_AVERAGE && !from->places[twin].has_average) twin = -1;
         if (twin < 0) continue;
         const wick_shape *wanted = &parameter_at(to, i)->shape, *given = &parameter_at(from, twin)->shape;
         if (!shapes_agree(wanted, given))
@@ -107,10 +108,10 @@ static wick_status move_stretches(wick_model *model, binding source, const stret
     return model_run_program(model, &p, bindings, count);
 }
 
-static wick_status move_all(wick_model *to, wick_model *from, const stretch_list *stretches, double share) {
+static wick_status move_all(wick_model *to, wick_model *from, space s, const stretch_list *stretches, double share) {
     device *here = to->device, *there = from->device;
     bool is_near = here->ordinal == there->ordinal, downloads = !is_near && there->ordinal >= 0;
-    char *weights = from->spaces[SPACE_WEIGHTS].memory, *copy = downloads ? malloc((size_t)from->weight_bytes) : NULL;
+    char *weights = from->spaces[s].memory, *copy = downloads ? malloc((size_t)from->weight_bytes) : NULL;
     if (downloads && !copy) return NO_MEMORY();
     binding source = {copy ? copy : weights, .type = there->real, .on_host = copy || there->ordinal < 0};
     wick_status status = copy      ? there->calls->download(there, copy, weights, from->weight_bytes)
@@ -124,15 +125,42 @@ static wick_status move_all(wick_model *to, wick_model *from, const stretch_list
     return status || !is_near ? status : there->calls->follow(there, here);
 }
 
-wick_status wick_track_weights(wick_model *to, wick_model *from, double share) {
-    REQUIRE(to);
-    REQUIRE(from);
-    if (!isgreaterequal(share, 0) || share > 1) return REFUSE("the share, %g, is not from 0 to 1", share);
+static wick_status move_space(wick_model *to, wick_model *from, space s, double share) {
     stretch_list stretches = {0};
-    wick_status status = match_parameters(to, from, &stretches);
-    if (!status && stretches.count && to != from && share > 0) status = move_all(to, from, &stretches, share);
+    wick_status status = match_parameters(to, from, s, &stretches);
+    if (!status && stretches.count && (to != from || s != SPACE_WEIGHTS) && share > 0)
+        status = move_all(to, from, s, &stretches, share);
     free(stretches.items);
     return status;
 }
 
+wick_status wick_track_weights(wick_model *to, wick_model *from, double share) {
+    REQUIRE(to);
+    REQUIRE(from);
+    if (!isgreaterequal(share, 0) || share > 1) return REFUSE("the share, %g, is not from 0 to 1", share);
+    return move_space(to, from, SPACE_WEIGHTS, share);
+}
+
 wick_status wick_copy_weights(wick_model *to, wick_model *from) { return wick_track_weights(to, from, 1); }
+
+wick_status wick_copy_average(wick_model *to, wick_model *from) {
+    REQUIRE(from);
+    bool has_any = false;
+    for (int i = 0; i < parameter_count(from); i++) has_any |= from->places[i].has_average;
+    if (!has_any)
+        return FAIL(WICK_WRONG_ORDER, "there is no average before a step by an optimizer with an average_decay");
+    TRY(wick_copy_weights(to, from));
+    return move_space(to, from, SPACE_AVERAGE, 1);
+}
+
+wick_status averages_begin(wick_model *model) {
+    for (int i = 0; i < parameter_count(model); i++) {
+        if (model->places[i].has_average || !is_averaged(model, i)) continue;
+        value v = parameter_value(model, i, SPACE_WEIGHTS);
+        binding weights =
+            bytes_binding(model->spaces[SPACE_WEIGHTS].memory + v.offset, value_bytes(&v), model->device->ordinal < 0);
+        TRY(model->device->calls->upload(model->device, model->spaces[SPACE_AVERAGE].memory + v.offset, &weights));
+        model->places[i].has_average = true;
+    }
+    return WICK_OK;
+}

@@ -17,7 +17,8 @@
         {FIELD(wick_optimizer, schedule, FIELD_CHOICE), .choices = schedule_names},                             \
         {FIELD(wick_optimizer, warmup_steps, FIELD_INTEGER), 0, INT32_MAX},                                     \
         {FIELD(wick_optimizer, schedule_steps, FIELD_INTEGER), 0, INT32_MAX}, SETTING(final_lr, 0, FLT_MAX, 0), \
-        SETTING(gamma, 0, 1, 0.1), SETTING(clip_norm, 0, FLT_MAX, 0), SETTING(clip_value, 0, FLT_MAX, 0)
+        SETTING(gamma, 0, 1, 0.1), SETTING(clip_norm, 0, FLT_MAX, 0), SETTING(clip_value, 0, FLT_MAX, 0),       \
+        SETTING(average_decay, 0, BELOW_ONE, 0)
 #define ADAM_SETTINGS \
     SETTING(beta1, 0, BELOW_ONE, 0.9), SETTING(beta2, 0, BELOW_ONE, 0.999), SETTING(epsilon, 0, FLT_MAX, 1e-8)
 
@@ -32,10 +33,15 @@ static const field rmsprop_fields[] = {COMMON_SETTINGS(0),
                                        SETTING(beta2, 0, BELOW_ONE, 0.99),
                                        SETTING(epsilon, 0, FLT_MAX, 1e-8),
                                        {0}};
+static const field muon_fields[] = {COMMON_SETTINGS(0.1),
+                                    ADAM_SETTINGS,
+                                    SETTING(momentum, 0, BELOW_ONE, 0.95),
+                                    {FIELD(wick_optimizer, nesterov, FIELD_FLAG), .fallback = true},
+                                    {0}};
 
 /* Both in the order of wick_optimizer_kind, from WICK_SGD. */
-static const char *const names[] = {"sgd", "adam", "adamw", "rmsprop", NULL};
-static const field *const tables[] = {sgd_fields, adam_fields, adamw_fields, rmsprop_fields};
+static const char *const names[] = {"sgd", "adam", "adamw", "rmsprop", "muon", NULL};
+static const field *const tables[] = {sgd_fields, adam_fields, adamw_fields, rmsprop_fields, muon_fields};
 
 static const field *fields_of(wick_optimizer_kind kind) {
     return kind >= WICK_SGD && (int)kind - WICK_SGD < COUNT_OF(names) - 1 ? tables[kind - WICK_SGD] : NULL;
@@ -68,8 +74,8 @@ wick_status optimizer_check(const wick_optimizer *settings) {
                       settings->epsilon);
     if ((settings->kind == WICK_ADAM || settings->kind == WICK_ADAMW) && settings->momentum != 0)
         return REFUSE("Adam has no momentum; set beta1");
-    if (settings->nesterov && (settings->kind != WICK_SGD || settings->momentum == 0))
-        return REFUSE("nesterov needs SGD with a momentum");
+    if (settings->nesterov && settings->kind != WICK_MUON && (settings->kind != WICK_SGD || settings->momentum == 0))
+        return REFUSE("nesterov needs Muon, or SGD with a momentum");
     return check_schedule(settings);
 }
 

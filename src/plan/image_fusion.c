@@ -168,7 +168,7 @@ static void absorb_gates(program *p, op *unpool) {
     const value *result = value_of(p, conv->out[0]);
     if (!back || back->scalar[1] == 0 || result->readers != 2 || result->space != SPACE_ARENA) return;
     if (drop->kind != OP_DROPOUT || drop->index != back->index || drop->in[0] != conv->out[0]) return;
-    conv->drop = (dropping){drop->index, true, drop->scalar[0], drop->scalar[1]};
+    conv->drop = (dropping){op_draws(drop), true, drop->scalar[0], drop->scalar[1]};
     conv->out[0] = drop->out[0];
     unpool->in[0] = back->in[0];
     unpool->scalar[0] *= back->scalar[1];

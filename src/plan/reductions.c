@@ -45,8 +45,9 @@ static int64_t rows_in_part(const program *p, const op *first, int count, const 
 bool readers_add_parts(const program *p, value_id x) {
     const value *v = value_of(p, x);
     if (!x) return true;
-    return v->readers == 1 &&
-           (p->ops.items[v->last_reader].kind == OP_COLLECT || p->ops.items[v->last_reader].kind == OP_TALLY);
+    if (v->readers != 1) return false;
+    const op *reader = &p->ops.items[v->last_reader];
+    return (reader->kind == OP_COLLECT || reader->kind == OP_TALLY) && reader->in[2] != x;
 }
 
 int64_t inner_parts(const program *p, const op *o, const target *t) {
@@ -97,7 +98,7 @@ static void store_in_place(program *p, op *o, int output) {
     const value *v = value_of(p, o->out[output]);
     if (!o->out[output] || v->parts > 1 || v->readers != 1) return;
     op *reader = &p->ops.items[v->last_reader];
-    if (reader->kind != OP_COLLECT || reader->in[1]) return;
+    if (reader->kind != OP_COLLECT || reader->in[1] || reader->in[2]) return;
     o->out[output] = reader->out[0];
     reader->kind = OP_NONE;
 }

@@ -164,6 +164,7 @@ static void note_spaces(plan *pl, launch *l) {
         for (int i = 0; i < OP_INPUTS; i++) pl->used_spaces |= 1u << value_of(p, o->in[i])->space;
         for (int i = 0; i < OP_OUTPUTS; i++) l->written_spaces |= 1u << value_of(p, o->out[i])->space;
         if (o->kind == OP_UPDATE) l->written_spaces |= 1u << SPACE_MOMENT1 | 1u << SPACE_MOMENT2;
+        if (o->kind == OP_FINISH && p->summary.scales_loss) l->written_spaces |= 1u << SPACE_STATE;
         if (o->kind == OP_UPDATE || o->kind == OP_PACK) l->written_spaces |= 1u << SPACE_PACKED;
     }
     pl->used_spaces |= l->written_spaces;

@@ -51,6 +51,18 @@ def test_find_package(prefix, tmp_path):
     build_project(tmp_path, ["find_package(wick 0.1 REQUIRED)"], f"-DCMAKE_PREFIX_PATH={prefix}")
 
 
+@on_cpu_only
+def test_the_component_for_mpi(prefix, tmp_path):
+    assert "mpi" not in shell("ldd", next(prefix.rglob("libwick.so.0")), prefix / "bin/wick").replace(str(prefix), "")
+    shutil.copy(wick.ROOT / "examples/mpi/heat.c", tmp_path)
+    lines = ["cmake_minimum_required(VERSION 3.22)", "project(user C)", "find_package(wick REQUIRED COMPONENTS mpi)"]
+    lines += ["add_executable(heat heat.c)", "target_link_libraries(heat wick::mpi)"]
+    (tmp_path / "CMakeLists.txt").write_text("\n".join(lines))
+    shell("cmake", "-S", tmp_path, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={prefix}")
+    shell("cmake", "--build", tmp_path / "build")
+    assert "on 512 cells" in shell(*wick.mpirun(2), tmp_path / "build/heat")
+
+
 def test_pkg_config(prefix, tmp_path):
     folder = next(prefix.rglob("wick.pc")).parent
     for form in [[], ["--static"]]:
@@ -91,6 +103,7 @@ def test_each_header_compiles_alone(prefix, compiler):
     headers = list(prefix.glob("include/wick/*.h"))
     assert len(headers) == len(list(wick.ROOT.glob("include/wick/*.h")))
     flags = ["-Wall", "-Wextra", "-Wpedantic", "-Werror", "-Wno-unused-function", "-fsyntax-only"]
+    flags += ["-DOMPI_SKIP_MPICXX", *shlex.split(shell("pkg-config", "--cflags", "mpi-c"))]
     shell(*compiler.split(), *flags, "-I", prefix / "include", *headers)
 
 
@@ -100,7 +113,8 @@ def test_the_tarball_and_the_deb_run(tmp_path):
     shell("tar", "-xf", next(tmp_path.glob("*.tar.gz")), "-C", tmp_path, "--one-top-level=tar", "--strip-components=1")
     package = next(tmp_path.glob("*.deb"))
     shell("dpkg-deb", "--extract", package, tmp_path / "deb")
-    assert "libjansson" in shell("dpkg-deb", "--field", package, "Depends")
+    needs = shell("dpkg-deb", "--field", package, "Depends")
+    assert "libjansson" in needs and "mpi" not in needs
     for root in [tmp_path / "tar", tmp_path / "deb/usr"]:
         assert "235146 parameters" in shell(root / "bin/wick", "inspect", "mnist-mlp")
         assert (root / "share/man/man1/wick.1").exists()

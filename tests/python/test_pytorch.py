@@ -188,13 +188,62 @@ def test_optimizer_follows_for_100_steps(settings, make_optimizer, precision, li
     assert max(train_both(description, precision, make_optimizer, 100, 16)) < limit
 
 
+class MuonAndAdamW:
+    """PyTorch's Muon takes only matrices, so a convolution's weights go to it as a view."""
+
+    def __init__(self, parameters, **settings):
+        self.parameters = parameters
+        self.matrices = {p: p.detach().flatten(1) for p in parameters if p.dim() > 1}
+        vectors = [p for p in parameters if p.dim() == 1]
+        self.both = [
+            torch.optim.Muon(self.matrices.values(), 0.01, **settings),
+            torch.optim.AdamW(vectors, 0.01, weight_decay=settings.get("weight_decay", 0.1)),
+        ]
+
+    def zero_grad(self):
+        for p in self.parameters:
+            p.grad = None
+
+    def step(self):
+        clip_grad_norm_(self.parameters, 0.6)
+        for p, view in self.matrices.items():
+            view.grad = p.grad.flatten(1)
+        for optimizer in self.both:
+            optimizer.step()
+
+
+# PyTorch rounds the orthogonalisation to bfloat16, which would hide all but gross faults.
 @pytest.mark.parametrize("precision", wick.PRECISIONS)
+@pytest.mark.parametrize("settings", [{}, {"nesterov": False, "momentum": 0.5, "weight_decay": 0}])
+def test_muon_follows_for_100_steps(settings, precision, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    layers = [{"type": "conv1d", "filters": 9, "kernel": 2}, {"type": "tanh"}, {"type": "flatten"}]
+    layers += [{"type": "dense", "units": 20}, {"type": "tanh"}, {"type": "dense", "units": 3}]
+    train = {"optimizer": "muon", "lr": 0.01, "clip_norm": 0.6} | settings
+    description = {"input": [3, 3], "layers": layers, "loss": "mse", "train": train}
+    gaps = train_both(description, precision, lambda p: MuonAndAdamW(p, **settings), 100, 32)
+    assert max(gaps) < {"f64": 1e-10, "f32": 1e-4, "bf16": 0.1}[precision]
+
+
+def test_the_moving_average_follows_for_100_steps():
+    description = mlp([7, 13, 3], "mse") | {"train": {"lr": 0.01, "average_decay": 0.9}}
+    model, random = wick.Model(description, "f64"), np.random.default_rng(0)
+    blend = torch.optim.swa_utils.get_ema_multi_avg_fn(0.9)
+    averages = tensors(model.read())
+    for step in range(100):
+        model.step(random_inputs(model, random, 16, 8, 3))
+        blend(list(averages.values()), list(tensors(model.read()).values()), step)
+    wick.call("wick_copy_average", model.handle, model.handle)
+    assert max(error(array, averages[name]) for name, array in model.read().items()) < 1e-13
+
+
+@pytest.mark.parametrize("precision", wick.PRECISIONS + ([] if wick.DEVICE == "cpu" else ["tf32", "f16"]))
 @pytest.mark.parametrize("name", ["mlp-tiny", "mlp-mnist"])
 def test_benchmark_loss_follows_for_50_steps(name, precision):
     spec = json.loads((wick.ROOT / "bench/workloads.json").read_text())[name]
     description = mlp(spec["widths"], {"xent": "cross_entropy", "mse": "mse"}[spec["loss"]])
     gap, _ = train_both(description, precision, torch.optim.AdamW, 50, spec["batch"])
-    assert gap < {"f64": 1e-10, "f32": 1e-3, "bf16": 2e-2}[precision]
+    assert gap < {"f64": 1e-10, "f32": 1e-3, "bf16": 2e-2, "tf32": 1e-2, "f16": 1e-2}[precision]
 
 
 @pytest.mark.parametrize("name", ["mnist-cnn", "resnet20"])

@@ -33,6 +33,11 @@ def sized(name, *arguments):
     return arguments[-1]
 
 
+def mpirun(ranks):
+    """The words that start a program on several ranks, whoever the user and however few the processors."""
+    return ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "mpi_yield_when_idle", "1", "-n", str(ranks)]
+
+
 def struct(**fields):
     return type("Struct", (c.Structure,), {"_fields_": list(fields.items())})
 

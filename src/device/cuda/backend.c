@@ -127,32 +127,36 @@ static wick_status open_stream(cuda_device *d, CUstream callers) {
     return callers ? WICK_OK : CUDA(cuStreamCreate, &d->stream, CU_STREAM_DEFAULT);
 }
 
-/* The code that the driver picked may be older than the GPU, and then has no early launch. */
-static wick_status describe_gpu(cuda_device *d, const wick_model_options *options) {
+static void set_precision(device *d, wick_precision precision) {
     static const wick_type narrow_types[] = {[WICK_F32] = WICK_FLOAT32,
                                              [WICK_BF16] = WICK_BFLOAT16,
                                              [WICK_F64] = WICK_FLOAT64,
                                              [WICK_TF32] = WICK_FLOAT32,
                                              [WICK_F16] = WICK_FLOAT16};
+    d->precision = precision;
+    d->target.narrow = narrow_types[precision];
+    d->target.rounds_to_tf32 = precision == WICK_TF32;
+    d->real = precision == WICK_F64 ? WICK_FLOAT64 : WICK_FLOAT32;
+}
+
+/* The code that the driver picked may be older than the GPU, and then has no early launch. */
+static wick_status describe_gpu(cuda_device *d, const wick_model_options *options) {
     device *base = &d->base;
     CUfunction any;
-    int architecture = 0;
+    int architecture = 0, threads = 0;
     TRY(CUDA(cuDeviceGetName, base->name, sizeof base->name, d->gpu.handle));
     base->target = (target){.shared_bytes = attribute(d, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
                             .processors = attribute(d, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
                             .has_library = library_is_present};
-    TRY(find_kernel(d, clock_kernel().symbol, &any));
+    set_precision(base, options->precision);
+    TRY(find_kernel(d, kernels_for(&base->target)->clock().symbol, &any));
     TRY(CUDA(cuFuncGetAttribute, &architecture, CU_FUNC_ATTRIBUTE_PTX_VERSION, any));
-    if (architecture < 90) base->target.shared_bytes = smaller(base->target.shared_bytes, 99 << 10);
-    d->launches_early = architecture >= 90 && !(options->debug & WICK_NO_EARLY_LAUNCH);
-    int threads = 0;
     TRY(CUDA(cuFuncGetAttribute, &threads, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, any));
+    if (architecture < 90) base->target.shared_bytes = smaller(base->target.shared_bytes, 99 << 10);
+    if (architecture < 80 && options->precision != WICK_F64) set_precision(base, WICK_F32);
     base->target.has_warpgroups = threads == WARPGROUP_THREADS;
+    d->launches_early = architecture >= 90 && !(options->debug & WICK_NO_EARLY_LAUNCH);
     d->replays = !(options->debug & WICK_NO_REPLAY);
-    base->precision = architecture < 80 && options->precision != WICK_F64 ? WICK_F32 : options->precision;
-    base->target.narrow = narrow_types[base->precision];
-    base->target.rounds_to_tf32 = base->precision == WICK_TF32;
-    base->real = base->precision == WICK_F64 ? WICK_FLOAT64 : WICK_FLOAT32;
     return WICK_OK;
 }
 

@@ -100,7 +100,7 @@ static wick_status build(cuda_device *d, replay *r) {
 
 static wick_status launch_graph(cuda_device *d, const replay *r, run_clock clock) {
     kernel_call call;
-    call.kernel = clock_kernel();
+    call.kernel = kernels_for(&d->base.target)->clock();
     call.blocks = call.threads = 1;
     call.args.run = (run_args){.state = run_state(&r->context), .clock = clock};
     TRY(launch_kernel(d, &call, false));

@@ -78,7 +78,7 @@ static void draw_factors(const attention_tile *t, square factors) {
             for (int draw = 0; draw < 32; draw++) {
                 uint32_t element = square_element(t->form, t->sample * t->form->heads + t->head,
                                                   (int)t->queries.first + q, (int)t->keys.first + k);
-                random_bits bits = draw_bits(clock->seed, element + draw, t->op->index, clock->draws);
+                random_bits bits = draw_from(clock, op_draws(t->op), element + draw);
                 for (int place = 0; place < 8; place++)
                     factors[k + square_key(draw, place)][q + square_query(draw, place)] =
                         dropout_value(R(1), bits, place, R(t->op->scalar[0]), R(t->op->scalar[1]));

@@ -20,7 +20,7 @@ void map_span(const op *o, const real *a, const real *b, real *out, int64_t coun
 static void drop_row(const run_clock *clock, const op *o, int64_t row, const real *in, real *out, int64_t cols) {
     int64_t groups = divide_up(cols, 8);
     for (int64_t group = 0; group < groups; group++) {
-        random_bits bits = draw_bits(clock->seed, (uint32_t)(row * groups + group), o->index, clock->draws);
+        random_bits bits = draw_from(clock, op_draws(o), (uint32_t)(row * groups + group));
         for (int64_t col = group * 8; col < smaller(group * 8 + 8, cols); col++)
             out[col] = dropout_value(in[col], bits, (int)(col % 8), R(o->scalar[0]), R(o->scalar[1]));
     }
@@ -30,7 +30,7 @@ static void draw_row(const run_clock *clock, const op *o, int64_t row, real *out
     int64_t groups = divide_up(cols, 4);
     for (int64_t group = 0; group < groups; group++) {
         real drawn[4];
-        random_bits bits = draw_bits(clock->seed, (uint32_t)(row * groups + group), o->index, clock->draws);
+        random_bits bits = draw_from(clock, op_draws(o), (uint32_t)(row * groups + group));
         draw_values((distribution)o->variant, bits, R(o->scalar[0]), R(o->scalar[1]), drawn);
         memcpy(out + group * 4, drawn, (size_t)span_of(group, 4, cols).count * sizeof(real));
     }

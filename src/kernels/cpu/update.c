@@ -29,6 +29,8 @@ static void collect_band(const cpu_launch *work, const op *o, int64_t band) {
                 const real *term = part_of(work, o->in[i], part) + row * out->stride;
                 for (int64_t col = 0; col < out->cols; col++) sum[col] = is_first ? term[col] : sum[col] + term[col];
             }
+        const real *factor = data_of(work, o->in[2]);
+        for (int64_t col = 0; factor && col < out->cols; col++) sum[col] *= *factor;
         if (o->variant != COLLECT_UNCHECKED) check_finite(work, sum, out->cols);
     }
 }
@@ -89,7 +91,7 @@ static void update_band(const cpu_launch *work, const op *o, int64_t band) {
         real *at[SPACE_COUNT];
         for (int s = SPACE_WEIGHTS; s <= SPACE_MOMENT2; s++)
             if (s != SPACE_PACKED) at[s] = (real *)(work->run->spaces[s] + offset);
-        switch (state->optimizers[o->index].settings.kind) {
+        switch (rule_kind(state, o->index, o->variant)) {
 #define RULE_CASE(kind)                                                                                         \
     case kind:                                                                                                  \
         apply_to_span(kind, rule, at[SPACE_GRADIENTS], at[SPACE_WEIGHTS], at[SPACE_MOMENT1], at[SPACE_MOMENT2], \
@@ -97,9 +99,9 @@ static void update_band(const cpu_launch *work, const op *o, int64_t band) {
         break;
             RULE_CASE(WICK_SGD)
             RULE_CASE(WICK_ADAM)
-            RULE_CASE(WICK_ADAMW)
             RULE_CASE(WICK_RMSPROP)
 #undef RULE_CASE
+        default: break;
         }
     }
     if (weights->packed_offset >= 0) pack_band(work, weights, rows);

@@ -42,8 +42,8 @@ static void spread_pixel(const image_row *r, int x, real *out) {
 
 static void shift_row(const image_row *r, const run_clock *clock, int64_t first) {
     window_axis down = r->op->window.axis[0], across = r->op->window.axis[1];
-    image_shift shift = draw_shift(draw_bits(clock->seed, (uint32_t)r->image, r->op->index, clock->draws), down.padding,
-                                   across.padding, r->op->variant);
+    image_shift shift =
+        draw_shift(draw_from(clock, op_draws(r->op), (uint32_t)r->image), down.padding, across.padding, r->op->variant);
     for (int x = 0; x < across.large; x++) {
         int from = shifted_pixel(shift, r->op->transposed, down.large, across.large, r->y, x);
         size_t bytes = (size_t)r->out.cols * sizeof(real);

@@ -1,4 +1,4 @@
-/* The kernels' arguments, as the host's C fills them in and the device reads them, and the way to each kernel. */
+/* The kernels' arguments, as the host's C fills them in and the device reads them. */
 #pragma once
 
 #ifdef __cplusplus
@@ -90,6 +90,7 @@ typedef struct {
     uint32_t reciprocal; /* of `groups` */
     /* The inputs, then the outputs. For an operand that stays in memory, `at` is the number of a move. */
     slot_args operands[ROW_OP_INPUTS + ROW_OP_OUTPUTS];
+    uint32_t first_draw;
     scalar_pair scalar;
 } chain_step;
 
@@ -163,9 +164,10 @@ typedef struct {
 } update_spaces;
 
 typedef struct {
-    int64_t offset, packed_offset; /* the second is -1 without a packed form */
-    int16_t optimizer;             /* or one of the two below */
-    int16_t flags;                 /* update_flags */
+    int64_t offset;        /* from the weights, also for a blend in another space */
+    int64_t packed_offset; /* -1 without a packed form */
+    int16_t optimizer;     /* or one of the two below */
+    int16_t flags;         /* update_flags */
 } update_target;
 
 enum { ONLY_PACK = -1, ONLY_BLEND = -2 };
@@ -204,6 +206,7 @@ typedef struct {
     int32_t rows, cols;
     int32_t parts, all_parts : 31; /* of the terms, and of `before` too */
     uint32_t is_checked : 1;
+    const char *factor; /* or NULL */
 } collect_job;
 
 /* The threads that share each sum. */
@@ -255,12 +258,6 @@ typedef enum { TILE_SMALL, TILE_MEDIUM, TILE_WIDE, TILE_LARGE, TILE_HUGE } tile_
 #define TILE_WIDTH(size) ((size) == TILE_HUGE ? HUGE_TILE : (size) >= TILE_WIDE ? 64 : 16 << (size))
 enum { COLUMN_SUM_WIDTH = 64 };
 
-typedef struct {
-    const void *symbol;
-    int shared_bytes; /* for a tiled product: what it needs at this inner size */
-} kernel_choice;
-
-/* `narrow` is the type of products' operands, which implies that of the sums. */
 typedef enum {
     CHAIN_IN_MEMORY,
     CHAIN_WITHOUT_PRODUCTS,
@@ -268,18 +265,6 @@ typedef enum {
     CHAIN_WITH_PRODUCTS,
     CHAIN_STREAMING
 } chain_kind;
-
-kernel_choice chain_kernel_for(wick_type narrow, chain_kind kind);
-kernel_choice product_kernel_for(wick_type narrow, tile_size size, bool transposed, int64_t inner);
-kernel_choice loading_product_kernel_for(wick_type narrow, int64_t inner);
-kernel_choice gradients_kernel_for(wick_type narrow, tile_size size, bool is_fused, int64_t inner);
-kernel_choice reshape_kernel_for(wick_type narrow);
-kernel_choice collect_kernel_for(wick_type narrow);
-kernel_choice squares_kernel_for(wick_type narrow);
-kernel_choice update_kernel_for(wick_type narrow);
-/* Copies run_args.clock to the state's replay_clock. Its limit of threads is this only in code that has warpgroups. */
-enum { WARPGROUP_THREADS = 128 };
-kernel_choice clock_kernel(void);
 
 #ifdef __cplusplus
 }

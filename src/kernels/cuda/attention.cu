@@ -263,8 +263,8 @@ __global__ void __launch_bounds__(32 * MAX_ATTENTION_WARPS, (BACKWARD_BLOCKS<T, 
     stamp(args.run, 3);
 }
 
-kernel_choice attention_kernel_for(wick_type narrow, int size, bool backwards, int warps) {
-    return for_head_size(narrow, size, [&](auto type, auto padded) {
+kernel_choice CHOOSER(attention)(int size, bool backwards, int warps) {
+    return for_head_size(size, [&](auto type, auto padded) {
         using T = decltype(type);
         constexpr int SIZE = decltype(padded)::value;
         return choose(backwards ? attention_slope_kernel<T, SIZE> : attention_kernel<T, SIZE>,

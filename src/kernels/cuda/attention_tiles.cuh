@@ -64,7 +64,7 @@ template <class T, int SIZE> struct HeadTiles {
     DEVICE int length() const {
         int32_t given = args.lengths ? args.lengths[int64_t(sample) * ROW_ALIGNMENT] : form.keys;
         if (uint32_t(given) <= uint32_t(form.keys)) return given;
-        if (threadIdx.x == 0) report_label(args.run, args.stream, given);
+        if (threadIdx.x == 0) report_label(args.run, args.draws.stream, given);
         return -1;
     }
 
@@ -125,8 +125,8 @@ template <class T, int SIZE> struct HeadTiles {
 
     // This lane's draw for a square.
     DEVICE random_bits draw(int head, int query, int key) const {
-        return draw_bits(clock.seed, square_element(&form, sample * form.heads + head, query, key) + lane_index(),
-                         args.stream, clock.draws);
+        return draw_from(&clock, args.draws,
+                         square_element(&form, sample * form.heads + head, query, key) + lane_index());
     }
 
     // Writes the warp's rows, each times its factor, by way of those that it no longer needs in shared memory.
@@ -157,8 +157,8 @@ template <class T, int SIZE> struct HeadTiles {
 };
 
 // Calls pick with a T, and with the padded size as an integral_constant.
-template <class Pick> kernel_choice for_head_size(wick_type narrow, int size, Pick pick) {
-    return for_type(narrow, [&](auto type) {
+template <class Pick> kernel_choice for_head_size(int size, Pick pick) {
+    return with_narrow([&](auto type) {
         if constexpr (sizeof(type) < 8)
             if (size > 32 && size <= 64) return pick(type, std::integral_constant<int, 64>{});
         return size <= 32 ? pick(type, std::integral_constant<int, 32>{})

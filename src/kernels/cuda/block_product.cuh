@@ -165,8 +165,8 @@ template <class T, tile_size SIZE, bool A_TRANSPOSED, bool B_TRANSPOSED> struct 
         WarpProduct<T, DOWN, ACROSS> product;
         auto add_stage = [&](int offset, auto refill) {
             if constexpr (BY_WARPGROUPS)
-                start_warpgroup_product<A_TRANSPOSED, B_TRANSPOSED>(product.sums[0][0].at, left.at + offset,
-                                                                    right.at + offset);
+                start_warpgroup_product<T, A_TRANSPOSED, B_TRANSPOSED>(product.sums[0][0].at, left.at + offset,
+                                                                       right.at + offset);
             refill();
             visit(shared + offset);
             if constexpr (BY_WARPGROUPS) {

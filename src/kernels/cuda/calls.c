@@ -43,7 +43,7 @@ static void describe_product(const call_source *from, kernel_call *call) {
     int64_t inner = value_in(from, o->in[0])->cols, part_length = round_up(divide_up(inner, out->parts), 8);
     for (tile_size size = out->parts > 1 ? TILE_MEDIUM : TILE_SMALL; size <= TILE_LARGE; size++) {
         if (size == TILE_WIDE) continue;
-        call->kernel = product_kernel_for(from->target->narrow, size, o->transposed, part_length);
+        call->kernel = kernels_for(from->target)->product(size, o->transposed, part_length);
         call->blocks = count_tiles(out->rows, out->cols, size);
         if (call->blocks <= 2 * (int64_t)from->target->processors &&
             call->kernel.shared_bytes <= from->target->shared_bytes)
@@ -52,7 +52,7 @@ static void describe_product(const call_source *from, kernel_call *call) {
     if (target_has_huge_tiles(from->target) && out->parts == 1 &&
         4 * count_tiles(out->rows, out->cols, TILE_HUGE) >= 3 * (int64_t)from->target->processors &&
         3 * count_tiles(out->rows, out->cols, TILE_HUGE) <= call->blocks) {
-        call->kernel = product_kernel_for(from->target->narrow, TILE_HUGE, o->transposed, part_length);
+        call->kernel = kernels_for(from->target)->product(TILE_HUGE, o->transposed, part_length);
         call->blocks = count_tiles(out->rows, out->cols, TILE_HUGE);
     }
     call->args.product = (product_args){.a = operand_of(from, o->in[0]),
@@ -73,7 +73,7 @@ static void describe_product(const call_source *from, kernel_call *call) {
     if (out->parts > 1) call->args.product.out.row_bytes = (int32_t)value_row_bytes(out);
     if (first == o) return;
     product_args *args = &call->args.product;
-    call->kernel = loading_product_kernel_for(from->target->narrow, inner);
+    call->kernel = kernels_for(from->target)->loading_product(inner);
     call->blocks = count_tiles(out->rows, out->cols, TILE_SMALL);
     args->tiles = (int32_t)call->blocks;
     args->order = from->run->order;
@@ -85,7 +85,7 @@ static void describe_product(const call_source *from, kernel_call *call) {
 static void describe_reshape(const call_source *from, kernel_call *call) {
     const op *o = launch_op(from->plan, from->launch);
     const value *out = value_in(from, o->out[0]);
-    call->kernel = reshape_kernel_for(from->target->narrow);
+    call->kernel = kernels_for(from->target)->reshape();
     call->blocks = divide_up(out->rows * divide_up(out->cols, 8), BLOCK_THREADS);
     call->args.reshape = (reshape_args){.in = memory_place(from, o->in[0]),
                                         .out = memory_place(from, o->out[0]),
@@ -101,7 +101,8 @@ static update_spaces spaces_of(const call_source *from) {
 
 static update_target target_of(const call_source *from, const op *o) {
     const value *weights = value_in(from, o->out[0]);
-    return (update_target){weights->offset, weights->packed_offset,
+    int64_t offset = (int64_t)((uintptr_t)address_of(from, o->out[0]) - (uintptr_t)from->run->spaces[SPACE_WEIGHTS]);
+    return (update_target){offset, weights->packed_offset,
                            (int16_t)(o->kind == OP_UPDATE  ? o->index
                                      : o->kind == OP_BLEND ? ONLY_BLEND
                                                            : ONLY_PACK),
@@ -176,20 +177,21 @@ static void describe_gradients(const call_source *from, kernel_call *call) {
                      : count_gradient_blocks(args, TILE_WIDE) <= 2 * processors ? TILE_WIDE
                                                                                 : TILE_LARGE;
     call->blocks = count_gradient_blocks(args, size) + args->finish.is_wanted;
-    call->kernel = gradients_kernel_for(from->target->narrow, size, args->finish.is_wanted, inner);
+    call->kernel = kernels_for(from->target)->gradients(size, args->finish.is_wanted, inner);
 }
 
 static void describe_collect(const call_source *from, kernel_call *call) {
     collect_args *args = &call->args.collect;
-    call->kernel = collect_kernel_for(from->target->narrow);
+    call->kernel = kernels_for(from->target)->collect();
     args->job_count = 0;
     FOR_OPS (o, from->plan, from->launch) {
         const value *terms = value_in(from, o->in[0]);
         int64_t all_parts = terms->parts + (o->in[1] ? value_in(from, o->in[1])->parts : 0);
-        args->jobs[args->job_count] =
-            (collect_job){address_of(from, o->in[0]), address_of(from, o->in[1]),     address_of(from, o->out[0]),
-                          (int32_t)terms->rows,       (int32_t)terms->cols,           (int32_t)terms->parts,
-                          all_parts & 0x3fffffff,     o->variant != COLLECT_UNCHECKED};
+        args->jobs[args->job_count] = (collect_job){address_of(from, o->in[0]),  address_of(from, o->in[1]),
+                                                    address_of(from, o->out[0]), (int32_t)terms->rows,
+                                                    (int32_t)terms->cols,        (int32_t)terms->parts,
+                                                    all_parts & 0x3fffffff,      o->variant != COLLECT_UNCHECKED,
+                                                    address_of(from, o->in[2])};
         call->blocks += divide_up(terms->rows * terms->stride / 4, BLOCK_THREADS / collect_lanes(all_parts));
         args->block_ends[args->job_count++] = (int32_t)call->blocks;
     }
@@ -198,7 +200,7 @@ static void describe_collect(const call_source *from, kernel_call *call) {
 static void describe_squares(const call_source *from, kernel_call *call) {
     squares_args *args = &call->args.squares;
     int64_t pieces = 0;
-    call->kernel = squares_kernel_for(from->target->narrow);
+    call->kernel = kernels_for(from->target)->squares();
     call->blocks = SQUARE_PARTS;
     args->job_count = 0;
     args->adds = launch_op(from->plan, from->launch)->index > 0;
@@ -211,7 +213,7 @@ static void describe_squares(const call_source *from, kernel_call *call) {
 
 static void describe_update(const call_source *from, kernel_call *call) {
     update_args *args = &call->args.update;
-    call->kernel = update_kernel_for(from->target->narrow);
+    call->kernel = kernels_for(from->target)->update();
     describe_finish(from, &args->finish);
     args->spaces = spaces_of(from);
     args->job_count = 0;

@@ -1,9 +1,7 @@
 /* Turns a plan's launch into a kernel, its grid and its arguments. */
 #pragma once
 
-#include "kernels/cuda/image_arguments.h"
-#include "kernels/cuda/narrow_mlp_arguments.h"
-#include "kernels/cuda/sequence_arguments.h"
+#include "kernels/cuda/choosers.h"
 #include "plan/run.h"
 
 typedef struct {
@@ -19,7 +17,7 @@ typedef struct {
         collect_args collect;
         update_args update;
         load_pixels_args load_pixels;
-conv_args conv;
+        conv_args conv;
         conv_gradients_args conv_gradients;
         window_args window;
         norm_args norm;

@@ -20,7 +20,7 @@ template <class T, class Tile> DEVICE void map_step(const Tile &tile, const chai
 template <class Tile>
 DEVICE random_bits draw_for(const Tile &tile, const chain_step &step, int row, int col, uint32_t width) {
     uint32_t element = uint32_t(tile.first_row + row) * ((step.out_cols + width - 1) / width) + col / width;
-    return draw_bits(tile.clock.seed, element, step.index, tile.clock.draws);
+    return draw_from(&tile.clock, {step.index, step.first_draw}, element);
 }
 
 template <class T, class Tile> DEVICE void dropout_step(const Tile &tile, const chain_step &step) {
@@ -182,8 +182,8 @@ __global__ void __launch_bounds__(PRODUCTS ? MAX_CHAIN_THREADS + (STREAMS ? 0 : 
     stamp(args.run, 4 + args.step_count);
 }
 
-kernel_choice chain_kernel_for(wick_type narrow, chain_kind kind) {
-    return for_type(narrow, [&](auto type) {
+kernel_choice CHOOSER(chain)(chain_kind kind) {
+    return with_narrow([&](auto type) {
         using T = decltype(type);
         // float64 is not worth the time that these take to compile.
         if constexpr (sizeof(T) < 8) {

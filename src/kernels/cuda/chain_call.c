@@ -111,6 +111,7 @@ static void add_step(chain_builder *b, const op *o) {
                          (uint8_t)o->variant,
                          .transposed = o->transposed,
                          .index = o->index,
+                         .first_draw = o->first_draw,
                          .in_cols = (int32_t)in->cols,
                          .out_cols = (int32_t)out->cols,
                          .scalar = scalars_of(b->from, o)};
@@ -192,7 +193,7 @@ void describe_chain(const call_source *from, kernel_call *call) {
     /* A label is loaded by the thread that found its sample. */
     if (args->early_steps) args->steps[0].skips_barrier = args->steps[0].holds_integers;
     describe_stream(from, args);
-    call->kernel = chain_kernel_for(from->target->narrow, kind_of_chain(l, args, has_products));
+    call->kernel = kernels_for(from->target)->chain(kind_of_chain(l, args, has_products));
     call->kernel.shared_bytes =
         wants_processors_to_itself(from) ? (int)from->target->shared_bytes - CHAIN_FIXED_BYTES : l->shared_bytes;
     call->blocks = divide_up(args->rows, l->tile_rows);

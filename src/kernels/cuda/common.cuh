@@ -1,22 +1,33 @@
 // What all kernels share: precisions, early launch, the clock and the alarm, and vector loads and stores.
 #pragma once
 
-#include "kernels/cuda/arguments.h"
+#include "kernels/cuda/choosers.h"
 #include "kernels/cuda/ptx.cuh"
 #include "kernels/cuda/warpgroups.cuh"
 #include "kernels/formulas/bookkeeping.h"
 
 using bf16 = __nv_bfloat16;
+using f16 = __half;
+using f32 = float;
+using f64 = double;
+
+// A float32 that products round to 11 bits.
+struct tf32 {
+    float value;
+    tf32() = default;
+    DEVICE tf32(float x) : value(x) {}
+    DEVICE operator float() const { return value; }
+};
 
 // Kernels are templates over T, the type of products' operands. Everything else is computed in Real<T>.
 template <class T> using Real = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
-// Calls pick with a value of the T that a wick_type stands for.
-template <class Pick> kernel_choice for_type(wick_type narrow, Pick pick) {
-    if (narrow == WICK_FLOAT64) return pick(double{});
-    if (narrow == WICK_FLOAT32) return pick(float{});
-    return pick(bf16{});
-}
+// Each file is compiled once for each T, so that a process loads only the code of the precision that it uses.
+using Narrow = WICK_NARROW;
+#define CHOOSER(name) CHOOSER_IN(WICK_NARROW, name)
+
+// Inside `pick`, a branch that a type does not take is not compiled.
+template <class Pick> static kernel_choice with_narrow(Pick pick) { return pick(Narrow{}); }
 
 template <class Args> kernel_choice choose(void (*kernel)(Args), int shared_bytes = 0) {
     return {reinterpret_cast<const void *>(kernel), shared_bytes};
@@ -82,6 +93,9 @@ template <class To, class From, int N> DEVICE Vector<To, N> convert(const Vector
     if constexpr (std::is_same_v<To, bf16> && std::is_same_v<From, float> && N % 2 == 0) {
         UNROLLED_FOR (int i = 0; i < N; i += 2)
             *reinterpret_cast<__nv_bfloat162 *>(&to[i]) = __floats2bfloat162_rn(from[i], from[i + 1]);
+    } else if constexpr (std::is_same_v<To, f16> && std::is_same_v<From, float> && N % 2 == 0) {
+        UNROLLED_FOR (int i = 0; i < N; i += 2)
+            *reinterpret_cast<__half2 *>(&to[i]) = __floats2half2_rn(from[i], from[i + 1]);
     } else if constexpr (std::is_same_v<To, float> && std::is_same_v<From, bf16> && N % 2 == 0) {
         UNROLLED_FOR (int i = 0; i < N; i += 2) {
             uint32_t pair = *reinterpret_cast<const uint32_t *>(&from[i]);

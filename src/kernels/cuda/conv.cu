@@ -222,8 +222,8 @@ template <class T, warp_shape SHAPE> static kernel_choice choose_conv(bool trans
     return choose(transposed ? conv_kernel<T, SHAPE, true> : conv_kernel<T, SHAPE, false>);
 }
 
-kernel_choice conv_kernel_for(wick_type narrow, warp_shape shape, bool transposed) {
-    return for_type(narrow, [&](auto type) {
+kernel_choice CHOOSER(conv)(warp_shape shape, bool transposed) {
+    return with_narrow([&](auto type) {
         using T = decltype(type);
         if constexpr (CONV_WARP_TILES(sizeof(T)) >= 8) {
             if (shape == WARP_4_BY_2) return choose_conv<T, WARP_4_BY_2>(transposed);

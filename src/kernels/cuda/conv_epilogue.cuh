@@ -60,8 +60,7 @@ template <class T> struct ConvEpilogue {
         values = apply_each<FN_RELU>(values, values, E(0), E(0));
         if (E scale = scalar_of<E>(args.drop, 1); scale != 0) {
             run_clock clock = clock_of(args.run);
-            random_bits bits = draw_bits(clock.seed, uint32_t(row) * ((g.result_channels + 7) / 8) + col / 8,
-                                         args.drop_stream, clock.draws);
+            random_bits bits = draw_from(&clock, args.draws, uint32_t(row) * ((g.result_channels + 7) / 8) + col / 8);
             UNROLLED_FOR (int i = 0; i < 8; i++)
                 values[i] = dropout_value(values[i], bits, i, scalar_of<E>(args.drop, 0), scale);
         }

@@ -200,6 +200,4 @@ __global__ void __launch_bounds__(BLOCK_THREADS, sizeof(T) == 2 ? 2 : 1)
         GradientBlock<T, 2>{job, g, pinned_shared_memory(), part, first_channel, pass, gives_bias}.run(args.run);
 }
 
-kernel_choice conv_gradients_kernel_for(wick_type narrow) {
-    return for_type(narrow, [](auto type) { return choose(conv_gradients_kernel<decltype(type)>); });
-}
+kernel_choice CHOOSER(conv_gradients)() { return choose(conv_gradients_kernel<Narrow>); }

@@ -14,9 +14,10 @@ struct RowShare {
 
 // A bias gradient is the product with a column of ones.
 template <class T>
-static __device__ const Vector<uint64_t, 2> one = {{std::is_same_v<T, double>  ? 0x3ff0000000000000u
-                                                    : std::is_same_v<T, float> ? 0x3f800000u
-                                                                               : 0x3f80u}};
+static __device__ const Vector<uint64_t, 2> one = {{sizeof(T) == 8           ? 0x3ff0000000000000u
+                                                    : sizeof(T) == 4         ? 0x3f800000u
+                                                    : std::is_same_v<T, f16> ? 0x3c00u
+                                                                             : 0x3f80u}};
 
 template <class T, tile_size SIZE> struct GradientTile {
     using Block = BlockProduct<T, SIZE, true, true>;
@@ -213,8 +214,8 @@ template <class T, tile_size SIZE> static kernel_choice choose_gradients(bool is
                   BlockProduct<T, SIZE, true, true>::shared_bytes(inner));
 }
 
-kernel_choice gradients_kernel_for(wick_type narrow, tile_size size, bool is_fused, int64_t inner) {
-    return for_type(narrow, [&](auto type) {
+kernel_choice CHOOSER(gradients)(tile_size size, bool is_fused, int64_t inner) {
+    return with_narrow([&](auto type) {
         using T = decltype(type);
         if constexpr (sizeof(T) < 8)
             if (size == TILE_HUGE)

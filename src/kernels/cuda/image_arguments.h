@@ -28,7 +28,8 @@ typedef struct {
     int32_t form, function, tiles, pool[2];
     uint32_t pooled_reciprocals[2]; /* of a tile's extents after pooling */
     scalar_pair scalar;
-    int32_t marks_dead, drop_stream;
+    int32_t marks_dead;
+    draw_origin draws;
     scalar_pair drop; /* the rate, and a scale that is 0 without dropout */
     const char *bias, *coefficients;
     place addend, other, normalized, out, bare, pooled_taps;
@@ -53,7 +54,8 @@ typedef struct {
 typedef struct {
     run_args run;
     window window;
-    int32_t kind, variant, transposed, stream;
+    int32_t kind, variant, transposed;
+    draw_origin draws;
     int32_t rows, cols; /* of the image whose pixels the threads take */
     int32_t lanes;      /* that share a sum: 1 or 8 */
     int32_t scatters;   /* a thread takes a pixel of the small image, and writes all of its window */
@@ -89,14 +91,6 @@ typedef struct {
     place out;
     int32_t channels, blocks_per_sample, reads_early;
 } load_pixels_args;
-
-kernel_choice load_pixels_kernel_for(wick_type narrow);
-kernel_choice conv_kernel_for(wick_type narrow, warp_shape shape, bool transposed);
-kernel_choice conv_gradients_kernel_for(wick_type narrow);
-kernel_choice window_kernel_for(wick_type narrow);
-kernel_choice moments_kernel_for(wick_type narrow);
-kernel_choice normalize_kernel_for(wick_type narrow);
-kernel_choice coefficients_kernel_for(wick_type narrow);
 
 #ifdef __cplusplus
 }

@@ -20,7 +20,7 @@ void describe_conv(const call_source *from, kernel_call *call) {
     const value *in_result = value_in(from, o->out[CONV_IN_RESULT]);
     conv_tiling tiling = tile_conv(&from->plan->program, o, from->target);
     bool pools = o->window.pool[0];
-    call->kernel = conv_kernel_for(from->target->narrow, tiling.shape, o->transposed);
+    call->kernel = kernels_for(from->target)->conv(tiling.shape, o->transposed);
     call->kernel.shared_bytes = tiling.shared_bytes;
     call->blocks = tiling.tiles * tiling.blocks_per_tile;
     /* Early blocks go wherever there is room, so they would pair up while other multiprocessors get none. */
@@ -45,7 +45,7 @@ void describe_conv(const call_source *from, kernel_call *call) {
         .pool = {o->window.pool[0], o->window.pool[1]},
         .scalar = scalars_of(from, o),
         .marks_dead = o->drop.marks_dead,
-        .drop_stream = o->drop.stream,
+        .draws = o->drop.origin,
         .drop = scalars_of(from, &(op){.scalar = {o->drop.rate, o->drop.scale}}),
         .bias = address_of(from, o->in[2]),
         .coefficients = address_of(from, o->in[CONV_COEFFICIENTS]),
@@ -61,7 +61,7 @@ void describe_conv(const call_source *from, kernel_call *call) {
 void describe_conv_gradients(const call_source *from, kernel_call *call) {
     conv_gradients_args *args = &call->args.conv_gradients;
     int count = 0;
-    call->kernel = conv_gradients_kernel_for(from->target->narrow);
+    call->kernel = kernels_for(from->target)->conv_gradients();
     FOR_OPS (o, from->plan, from->launch) {
         conv_tiling tiling = tile_conv_gradient(&from->plan->program, o, from->target);
         int64_t parts = value_in(from, o->out[0])->parts;
@@ -88,13 +88,13 @@ static void describe_window(const call_source *from, const op *o, kernel_call *c
         scatters &= a->stride == a->kernel && !a->padding && a->large == a->small * a->kernel;
     const value *out = value_in(from, scatters ? o->in[0] : o->out[0]);
     bool shares = o->kind == OP_POOL && o->variant == POOL_SUM && !o->transposed && o->window.axis[0].kernel >= 4;
-    call->kernel = window_kernel_for(from->target->narrow);
+    call->kernel = kernels_for(from->target)->window();
     call->blocks = divide_up(out->rows * out->stride / (shares ? 1 : 8), BLOCK_THREADS);
     call->args.window = (window_args){.window = o->window,
                                       .kind = (int32_t)o->kind,
                                       .variant = o->variant,
                                       .transposed = o->transposed,
-                                      .stream = o->index,
+                                      .draws = op_draws(o),
                                       .rows = (int32_t)out->rows,
                                       .cols = (int32_t)out->cols,
                                       .lanes = shares ? 8 : 1,
@@ -110,7 +110,7 @@ static void describe_norm(const call_source *from, const op *o, kernel_call *cal
     bool measures = o->kind == OP_MOMENTS;
     value_id other = o->in[measures ? 1 : 2];
     int64_t parts = value_in(from, o->out[0])->parts;
-    call->kernel = (measures ? moments_kernel_for : normalize_kernel_for)(from->target->narrow);
+    call->kernel = measures ? kernels_for(from->target)->moments() : kernels_for(from->target)->normalize();
     call->blocks = measures ? parts * o->index * divide_up(x->cols, COLUMN_SUM_WIDTH)
                             : divide_up(x->rows * x->stride / 8, BLOCK_THREADS);
     call->args.norm =
@@ -135,7 +135,7 @@ void describe_image_op(const call_source *from, kernel_call *call) {
 void describe_coefficients(const call_source *from, kernel_call *call) {
     coefficients_args *args = &call->args.coefficients;
     int count = 0;
-    call->kernel = coefficients_kernel_for(from->target->narrow);
+    call->kernel = kernels_for(from->target)->coefficients();
     call->threads = COEFFICIENT_THREADS;
     FOR_OPS (o, from->plan, from->launch) {
         args->jobs[count] = norm_job_for(&from->plan->program, from->run, o);
@@ -149,16 +149,21 @@ bool describe_load_pixels(const call_source *from, kernel_call *call) {
     const op *load = launch_op(from->plan, l), *last = load + l->op_count - 1;
     const value *raw = value_in(from, load->out[0]);
     if (!from->target->fuse || load->kind != OP_LOAD || raw->type == WICK_INT32 || raw->cols > 8) return false;
-    bool scales = l->op_count == 2 && last->kind == OP_MAP && last->variant == FN_AFFINE && last->in[0] == load->out[0] && !raw->stored;
+    bool scales = l->op_count == 2 && last->kind == OP_MAP && last->variant == FN_AFFINE &&
+                  last->in[0] == load->out[0] && !raw->stored;
     buffer_args buffer = buffer_of(from, load);
     if ((last != load && !scales) || !value_in(from, last->out[0])->stored || buffer.rows_per_sample < BLOCK_THREADS ||
         (buffer.type != WICK_UINT8 && buffer.type != WICK_BFLOAT16 && buffer.type != WICK_FLOAT32))
         return false;
     int64_t blocks_per_sample = divide_up(buffer.rows_per_sample, (int64_t)BLOCK_THREADS * PIXELS_PER_THREAD);
-    call->args.load_pixels = (load_pixels_args){.order = from->run->order, .buffer = buffer,
-        .scaling = scalars_of(from, scales ? last : &(op){.scalar = {1, 0}}), .out = memory_place(from, last->out[0]),
-        .channels = (int32_t)raw->cols, .blocks_per_sample = (int32_t)blocks_per_sample, .reads_early = !from->plan->program.loads_own_stores};
-    call->kernel = load_pixels_kernel_for(from->target->narrow);
+    call->args.load_pixels = (load_pixels_args){.order = from->run->order,
+                                                .buffer = buffer,
+                                                .scaling = scalars_of(from, scales ? last : &(op){.scalar = {1, 0}}),
+                                                .out = memory_place(from, last->out[0]),
+                                                .channels = (int32_t)raw->cols,
+                                                .blocks_per_sample = (int32_t)blocks_per_sample,
+                                                .reads_early = !from->plan->program.loads_own_stores};
+    call->kernel = kernels_for(from->target)->load_pixels();
     call->blocks = raw->rows / buffer.rows_per_sample * blocks_per_sample;
     return true;
 }

@@ -36,6 +36,4 @@ __global__ void __launch_bounds__(BLOCK_THREADS) load_pixels_kernel(const __grid
     }
 }
 
-kernel_choice load_pixels_kernel_for(wick_type narrow) {
-    return for_type(narrow, [](auto type) { return choose(load_pixels_kernel<decltype(type)>); });
-}
+kernel_choice CHOOSER(load_pixels)() { return choose(load_pixels_kernel<Narrow>); }

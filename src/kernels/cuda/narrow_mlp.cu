@@ -283,7 +283,7 @@ template <int LAYERS, bool SHORT_END> static kernel_choice choose_layers(int lay
     return choose(narrow_mlp_kernel<LAYERS, SHORT_END>, NarrowMlp<LAYERS, SHORT_END>::BYTES + 1023);
 }
 
-kernel_choice narrow_mlp_kernel_for(int layers, int outputs) {
+kernel_choice choose_narrow_mlp(int layers, int outputs) {
     return outputs <= NARROW_SHORT_END ? choose_layers<MAX_NARROW_LAYERS, true>(layers)
                                        : choose_layers<MAX_NARROW_LAYERS - 1, false>(layers);
 }

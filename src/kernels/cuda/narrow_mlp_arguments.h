@@ -29,8 +29,6 @@ typedef struct {
     narrow_layer layers[MAX_NARROW_LAYERS];
 } narrow_mlp_args;
 
-kernel_choice narrow_mlp_kernel_for(int layers, int outputs);
-
 #ifdef __cplusplus
 }
 #endif

@@ -32,6 +32,6 @@ void describe_narrow_mlp(const call_source *from, kernel_call *call) {
         args->loss_parts = (float *)address_of(from, o->out[1]);
         call->blocks = value_in(from, o->out[1])->parts;
     }
-    call->kernel = narrow_mlp_kernel_for(count, args->layers[count - 1].outputs);
+    call->kernel = choose_narrow_mlp(count, args->layers[count - 1].outputs);
     call->threads = WARPGROUP_THREADS;
 }

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(BLOCK_THREADS) moments_kernel(const __grid_con
     stamp(args.run, 3);
 }
 
-template <class E>
+template <class T, class E = Real<T>>
 __global__ void __launch_bounds__(COEFFICIENT_THREADS)
     coefficients_kernel(const __grid_constant__ coefficients_args args) {
     begin_kernel(args.run);
@@ -67,14 +67,8 @@ __global__ void __launch_bounds__(BLOCK_THREADS) normalize_kernel(const __grid_c
     stamp(args.run, 3);
 }
 
-kernel_choice moments_kernel_for(wick_type narrow) {
-    return for_type(narrow, [](auto type) { return choose(moments_kernel<decltype(type)>); });
-}
+kernel_choice CHOOSER(moments)() { return choose(moments_kernel<Narrow>); }
 
-kernel_choice coefficients_kernel_for(wick_type narrow) {
-    return for_type(narrow, [](auto type) { return choose(coefficients_kernel<Real<decltype(type)>>); });
-}
+kernel_choice CHOOSER(coefficients)() { return choose(coefficients_kernel<Narrow>); }
 
-kernel_choice normalize_kernel_for(wick_type narrow) {
-    return for_type(narrow, [](auto type) { return choose(normalize_kernel<decltype(type)>); });
-}
+kernel_choice CHOOSER(normalize)() { return choose(normalize_kernel<Narrow>); }

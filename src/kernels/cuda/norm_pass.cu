@@ -5,7 +5,7 @@
 #include "kernels/formulas/random.h"
 #include "kernels/formulas/row_norm.h"
 
-constexpr int ROW_LANES = 16, ROWS_AT_ONCE = BLOCK_THREADS / ROW_LANES, CHUNK = ROW_LANES * 8;
+[[maybe_unused]] constexpr int ROW_LANES = 16, ROWS_AT_ONCE = BLOCK_THREADS / ROW_LANES, CHUNK = ROW_LANES * 8;
 
 template <class T, int CHUNKS> struct NormPass {
     using Values = Vector<float, 8>;
@@ -45,7 +45,7 @@ template <class T, int CHUNKS> struct NormPass {
 
     DEVICE Values dropped(Values values, int row, int col) const {
         if (args.rate == 0) return values;
-        random_bits bits = draw_bits(clock.seed, uint32_t(row * args.cols + col) / 8, args.stream, clock.draws);
+        random_bits bits = draw_from(&clock, args.draws, uint32_t(row * args.cols + col) / 8);
         UNROLLED_FOR (int i = 0; i < 8; i++) values[i] = dropout_value(values[i], bits, i, args.rate, args.kept_scale);
         return values;
     }
@@ -159,8 +159,11 @@ template <class T, int CHUNKS = NORM_PASS_COLS / CHUNK> static kernel_choice cho
     return choose(backwards ? norm_pass_kernel<T, CHUNKS, true> : norm_pass_kernel<T, CHUNKS, false>);
 }
 
-kernel_choice norm_pass_kernel_for(wick_type narrow, int cols, bool backwards) {
-    return for_type(narrow, [&](auto type) {
-        return choose_chunks<std::conditional_t<sizeof(type) == 8, float, decltype(type)>>(cols, backwards);
+kernel_choice CHOOSER(norm_pass)(int cols, bool backwards) {
+    return with_narrow([&](auto type) {
+        if constexpr (sizeof(type) < 8)
+            return choose_chunks<decltype(type)>(cols, backwards);
+        else
+            return kernel_choice{}; // the planner leaves float64 to the chain
     });
 }

@@ -168,8 +168,8 @@ template <class T, tile_size SIZE> static kernel_choice choose_product(bool tran
     return choose(product_kernel<T, SIZE, false>, BlockProduct<T, SIZE, false, true>::shared_bytes(inner));
 }
 
-kernel_choice product_kernel_for(wick_type narrow, tile_size size, bool transposed, int64_t inner) {
-    return for_type(narrow, [&](auto type) {
+kernel_choice CHOOSER(product)(tile_size size, bool transposed, int64_t inner) {
+    return with_narrow([&](auto type) {
         using T = decltype(type);
         if constexpr (sizeof(T) < 8)
             if (size == TILE_HUGE) return choose_product<T, TILE_HUGE>(transposed, inner);
@@ -179,9 +179,6 @@ kernel_choice product_kernel_for(wick_type narrow, tile_size size, bool transpos
     });
 }
 
-kernel_choice loading_product_kernel_for(wick_type narrow, int64_t inner) {
-    return for_type(narrow, [&](auto type) {
-        using T = decltype(type);
-        return choose(product_kernel<T, TILE_SMALL, true, true>, OperandLoader<T>::Block::shared_bytes(inner));
-    });
+kernel_choice CHOOSER(loading_product)(int64_t inner) {
+    return choose(product_kernel<Narrow, TILE_SMALL, true, true>, OperandLoader<Narrow>::Block::shared_bytes(inner));
 }

@@ -94,7 +94,7 @@ template <bool TRANSPOSED> DEVICE Fragment load_matrices(const char *row) {
     return f;
 }
 
-// Adds a 16 by 8 product over 32 bytes of k to four sums. A T of float stands for TF32.
+// Adds a 16 by 8 product over 32 bytes of k to four sums. A T of four bytes is cut to TF32.
 template <class T> DEVICE void mma(float *sums, const Fragment &a, uint32_t b0, uint32_t b1) {
 #define MMA(shape_and_types)                                                                         \
     asm("mma.sync.aligned." shape_and_types " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \

@@ -18,6 +18,4 @@ __global__ void __launch_bounds__(BLOCK_THREADS) reshape_kernel(const __grid_con
     write<T>(args.run, args.out, row, col, args.out_cols, values);
 }
 
-kernel_choice reshape_kernel_for(wick_type narrow) {
-    return for_type(narrow, [](auto type) { return choose(reshape_kernel<decltype(type)>); });
-}
+kernel_choice CHOOSER(reshape)() { return choose(reshape_kernel<Narrow>); }

@@ -43,8 +43,6 @@ __global__ void __launch_bounds__(BLOCK_THREADS) row_sums_kernel(const __grid_co
         reinterpret_cast<E *>(args.out.data + int64_t(row) * args.out.row_bytes)[col] = *sums;
 }
 
-kernel_choice row_sums_kernel_for(wick_type narrow) {
-    return for_type(narrow, [](auto type) {
-        return choose(row_sums_kernel<decltype(type)>, ROW_SUM_ROWS * BLOCK_THREADS * sizeof(Real<decltype(type)>));
-    });
+kernel_choice CHOOSER(row_sums)() {
+    return choose(row_sums_kernel<Narrow>, ROW_SUM_ROWS * BLOCK_THREADS * sizeof(Real<Narrow>));
 }

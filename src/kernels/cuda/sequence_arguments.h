@@ -13,7 +13,8 @@ enum { MAX_ATTENTION_WARPS = 4 };
 typedef struct {
     run_args run;
     attention_form form;
-    int32_t stream, query_tiles, key_tiles; /* the blocks for a head; forwards there are none for the keys */
+    draw_origin draws;
+    int32_t query_tiles, key_tiles; /* the blocks for a head; forwards there are none for the keys */
     float rate;
     scalar_pair scalar; /* the scores' scale, and dropout's */
     operand_args queries, keys, gradient;
@@ -34,17 +35,14 @@ typedef struct {
 /* Each pointer may be NULL. */
 typedef struct {
     run_args run;
-    int32_t rows, cols, tile_rows, centres, stream;
+    int32_t rows, cols, tile_rows, centres;
+    draw_origin draws;
     float epsilon, rate, kept_scale;
     const char *x, *gradient, *addend;
     const float *first_bias, *weight, *bias;
     char *out, *second_out; /* the second is what is normalised, or the gradient after dropout */
     float *statistics, *bias_parts, *weight_parts;
 } norm_pass_args;
-
-kernel_choice norm_pass_kernel_for(wick_type narrow, int cols, bool backwards);
-kernel_choice attention_kernel_for(wick_type narrow, int size, bool backwards, int warps);
-kernel_choice row_sums_kernel_for(wick_type narrow);
 
 #ifdef __cplusplus
 }

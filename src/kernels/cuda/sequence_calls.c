@@ -10,13 +10,13 @@ void describe_attention(const call_source *from, kernel_call *call) {
     /* Fewer warps would share the work of staging the other side among fewer threads. */
     int warps = f->keys <= 16 && f->queries <= 16 ? 1 : f->keys <= 32 && f->queries <= 32 ? 2 : MAX_ATTENTION_WARPS;
     for (;; warps /= 2) {
-        call->kernel = attention_kernel_for(from->target->narrow, f->size, backwards, warps);
+        call->kernel = kernels_for(from->target)->attention(f->size, backwards, warps);
         if (warps == 1 || call->kernel.shared_bytes <= from->target->shared_bytes) break;
     }
     call->threads = 32 * warps;
     attention_args *args = &call->args.attention;
     *args = (attention_args){.form = *f,
-                             .stream = o->index,
+                             .draws = op_draws(o),
                              .query_tiles = (int32_t)divide_up(f->queries, 16L * warps),
                              .key_tiles = backwards ? (int32_t)divide_up(f->keys, 16L * warps) : 0,
                              .rate = (float)o->scalar[0],
@@ -39,7 +39,7 @@ void describe_row_sums(const call_source *from, kernel_call *call) {
     int64_t across = divide_up(out->cols, BLOCK_THREADS);
     int64_t sets =
         larger(divide_up(out->rows, ROW_SUM_ROWS), smaller(out->rows, 2L * from->target->processors / across));
-    call->kernel = row_sums_kernel_for(from->target->narrow);
+    call->kernel = kernels_for(from->target)->row_sums();
     call->blocks = sets * across;
     call->args.row_sums = (row_sums_args){.in = memory_place(from, o->in[0]),
                                           .out = memory_place(from, o->out[0]),
@@ -66,7 +66,7 @@ bool describe_norm_pass(const call_source *from, kernel_call *call) {
                              .cols = (int32_t)shape->cols,
                              .tile_rows = from->launch->tile_rows,
                              .centres = norm->variant,
-                             .stream = dropout->index,
+                             .draws = op_draws(dropout),
                              .epsilon = (float)norm->scalar[0],
                              .rate = (float)dropout->scalar[0],
                              .kept_scale = (float)dropout->scalar[1],
@@ -87,7 +87,7 @@ bool describe_norm_pass(const call_source *from, kernel_call *call) {
         args->second_out = norm > first ? if_stored(from, norm->in[0]) : NULL;
         args->statistics = if_stored(from, norm->out[1]);
     }
-    call->kernel = norm_pass_kernel_for(from->target->narrow, args->cols, backwards);
+    call->kernel = kernels_for(from->target)->norm_pass(args->cols, backwards);
     call->blocks = divide_up(args->rows, args->tile_rows);
     return true;
 }

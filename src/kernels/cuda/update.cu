@@ -1,7 +1,7 @@
 // The update's stored form: gradients are collected and checked, and then applied.
 #include "kernels/cuda/updating.cuh"
 
-template <class E>
+template <class T, class E = Real<T>>
 __global__ void __launch_bounds__(BLOCK_THREADS) collect_kernel(const __grid_constant__ collect_args args) {
     constexpr int AT_ONCE = 8;
     __shared__ Vector<E, 4> partial[BLOCK_THREADS];
@@ -32,13 +32,15 @@ __global__ void __launch_bounds__(BLOCK_THREADS) collect_kernel(const __grid_con
         for (int other = 1; other < lanes && !lane; other++) add(partial[other * width + threadIdx.x]);
     }
     if (lane || index >= size) return;
+    if (job.factor)
+        UNROLLED_FOR (int i = 0; i < 4; i++) sum[i] *= *reinterpret_cast<const E *>(job.factor);
     if (job.cols < stride) clear_from(sum, job.cols - int(index) % stride);
     store(job.sum + index * sizeof(E), sum);
     if (job.is_checked && !all_finite(sum)) raise_alarm(args.run, ALARM_NOT_FINITE);
     stamp(args.run, 3);
 }
 
-template <class E>
+template <class T, class E = Real<T>>
 __global__ void __launch_bounds__(BLOCK_THREADS) squares_kernel(const __grid_constant__ squares_args args) {
     constexpr int AT_ONCE = 4;
     begin_kernel(args.run);
@@ -119,20 +121,15 @@ __global__ void __launch_bounds__(BLOCK_THREADS, sizeof(T) == 8 ? 1 : 3)
     stamp(args.run, 3);
 }
 
+template <class T>
 __global__ void __launch_bounds__(HAS_WARPGROUPS ? WARPGROUP_THREADS : 32) set_replay_clock(const run_args run) {
     run.state->replay_clock = run.clock;
 }
 
-kernel_choice collect_kernel_for(wick_type narrow) {
-    return for_type(narrow, [](auto type) { return choose(collect_kernel<Real<decltype(type)>>); });
-}
+kernel_choice CHOOSER(collect)() { return choose(collect_kernel<Narrow>); }
 
-kernel_choice squares_kernel_for(wick_type narrow) {
-    return for_type(narrow, [](auto type) { return choose(squares_kernel<Real<decltype(type)>>); });
-}
+kernel_choice CHOOSER(squares)() { return choose(squares_kernel<Narrow>); }
 
-kernel_choice update_kernel_for(wick_type narrow) {
-    return for_type(narrow, [](auto type) { return choose(update_kernel<decltype(type)>); });
-}
+kernel_choice CHOOSER(update)() { return choose(update_kernel<Narrow>); }
 
-kernel_choice clock_kernel(void) { return choose(set_replay_clock); }
+kernel_choice CHOOSER(clock)() { return choose(set_replay_clock<Narrow>); }

@@ -9,7 +9,7 @@ template <class E> struct Rule {
     E coefficients[RULE_COEFFICIENTS];
 
     DEVICE void prepare(const run_args &run, const update_target &target, uint64_t step) {
-        kind = run.state->optimizers[target.optimizer].settings.kind;
+        kind = rule_kind(run.state, target.optimizer, target.flags);
         prepare_rule(run.state, target.optimizer, target.flags, step, coefficients);
     }
 };

@@ -54,6 +54,11 @@ DEVICE Fragment split_off_low_bits(Fragment &high) {
     return low;
 }
 
+// The tensor core cuts off the low bits. Adding to a NaN could carry it over into a zero.
+DEVICE void round_to_tf32(Fragment &f) {
+    UNROLLED_FOR (int i = 0; i < 4; i++) f.word[i] += isnan(__uint_as_float(f.word[i])) ? 0 : 0x1000;
+}
+
 // A grid of 16 by 16 tiles. A lane's value i of a tile is at row_of(i), col_of(i).
 template <class T, int DOWN = 1, int ACROSS = 1> struct WarpProduct {
     Vector<Real<T>, 8> sums[DOWN][ACROSS] = {};
@@ -77,7 +82,7 @@ template <class T, int DOWN = 1, int ACROSS = 1> struct WarpProduct {
 
     // Adds the products of 16 values of k.
     template <class A, class B> DEVICE void add(const A &a, const B &b, int k) {
-        if constexpr (HAS_TENSOR_CORES && sizeof(T) == 4 && DOWN * ACROSS <= 5) {
+        if constexpr (HAS_TENSOR_CORES && std::is_same_v<T, float> && DOWN * ACROSS <= 5) {
             Fragments f[2];
             UNROLLED_FOR (int i = 0; i < 2; i++) f[i].load(a, b, k + 8 * i);
             multiply_split<2>(f);
@@ -141,7 +146,11 @@ template <class T, int DOWN = 1, int ACROSS = 1> struct WarpProduct {
     }
 
     DEVICE void multiply(Fragments &f) {
-        if constexpr (sizeof(T) == 4)
+        if constexpr (std::is_same_v<T, tf32>) {
+            UNROLLED_FOR (int m = 0; m < DOWN; m++) round_to_tf32(f.left[m]);
+            UNROLLED_FOR (int n = 0; n < ACROSS; n++) round_to_tf32(f.right[n]);
+        }
+        if constexpr (std::is_same_v<T, float>)
             multiply_split<1>(&f);
         else
             for_tiles([&](int m, int n, auto &tile) {

@@ -1,4 +1,4 @@
-// Hopper's products of four warps together, in bfloat16. They run in the background until they are waited for.
+// Hopper's products of four warps together, in 16 bits. They run in the background until they are waited for.
 //
 // An operand in shared memory is in panels of 64 rows of 128 bytes, aligned to 1024, whose piece p of row r is at
 // p ^ r % 8. A row is along k, or across it if the operand is transposed. Sums are laid out as a WarpProduct's.
@@ -25,7 +25,8 @@ constexpr bool HAS_WARPGROUPS = false;
 #define NEXT_32                                                        \
     "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
     "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define PRODUCT(width) "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32.bf16.bf16 "
+#define PRODUCT_OF(type, width) "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." #type "." #type " "
+#define PRODUCT(width) PRODUCT_OF(bf16, width)
 
 // In units of 16 bytes: the address of step k, the way to the next panel and to the next eight rows; then the swizzle.
 template <bool TRANSPOSED> DEVICE uint64_t describe_panels(const char *panels, int k) {
@@ -39,18 +40,25 @@ DEVICE void show_to_warpgroups() { WARPGROUP_ASM("fence.proxy.async.shared::cta;
 DEVICE void commit_products() { WARPGROUP_ASM("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Adds a 64 by 128 product over 64 values of k.
-template <bool A_TRANSPOSED, bool B_TRANSPOSED>
+template <class T, bool A_TRANSPOSED, bool B_TRANSPOSED>
 DEVICE void start_warpgroup_product(float *sums, const char *a, const char *b) {
     WARPGROUP_ASM("wgmma.fence.sync.aligned;" : THIRTY_TWO(sums, 0), THIRTY_TWO(sums, 32)::"memory");
-    UNROLLED_FOR (int k = 0; k < 64; k += 16)
-        WARPGROUP_ASM(PRODUCT(128) "{" FIRST_32 "," NEXT_32 "}, %64, %65, 1, 1, 1, %66, %67;"
-                      : THIRTY_TWO(sums, 0), THIRTY_TWO(sums, 32)
-                      : "l"(describe_panels<A_TRANSPOSED>(a, k)), "l"(describe_panels<B_TRANSPOSED>(b, k)),
-                        "n"(int(A_TRANSPOSED)), "n"(int(B_TRANSPOSED)));
+#define STEP(type)                                                                                      \
+    WARPGROUP_ASM(PRODUCT_OF(type, 128) "{" FIRST_32 "," NEXT_32 "}, %64, %65, 1, 1, 1, %66, %67;"      \
+                  : THIRTY_TWO(sums, 0), THIRTY_TWO(sums, 32)                                           \
+                  : "l"(describe_panels<A_TRANSPOSED>(a, k)), "l"(describe_panels<B_TRANSPOSED>(b, k)), \
+                    "n"(int(A_TRANSPOSED)), "n"(int(B_TRANSPOSED)))
+    UNROLLED_FOR (int k = 0; k < 64; k += 16) {
+        if constexpr (std::is_same_v<T, __half>)
+            STEP(f16);
+        else
+            STEP(bf16);
+    }
+#undef STEP
     commit_products();
 }
 
-// A 64 by 64 product of up to four fragments with one panel.
+// From here on, all is in bfloat16. A 64 by 64 product of up to four fragments with one panel.
 template <bool B_TRANSPOSED, bool ADDS>
 DEVICE void start_square_product(float *sums, Fragment *a, const char *b, int steps = 4) {
     if (!ADDS)
@@ -146,3 +154,4 @@ DEVICE uint32_t relu_passes(uint32_t results) {
 #undef FIRST_32
 #undef NEXT_32
 #undef PRODUCT
+#undef PRODUCT_OF

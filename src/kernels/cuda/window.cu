@@ -78,8 +78,8 @@ template <class T> struct WindowPixel {
     DEVICE Values shift() const {
         const window_axis &down = args.window.axis[0], &across = args.window.axis[1];
         run_clock clock = clock_of(args.run);
-        image_shift moved = draw_shift(draw_bits(clock.seed, image, args.stream, clock.draws), down.padding,
-                                       across.padding, args.variant);
+        image_shift moved =
+            draw_shift(draw_from(&clock, args.draws, image), down.padding, across.padding, args.variant);
         int from = shifted_pixel(moved, args.transposed, down.large, across.large, y, x);
         return from < 0 ? Values{} : read<T, 8>(args.in, image * down.large * across.large + from, col);
     }
@@ -113,6 +113,4 @@ __global__ void __launch_bounds__(BLOCK_THREADS) window_kernel(const __grid_cons
     stamp(args.run, 3);
 }
 
-kernel_choice window_kernel_for(wick_type narrow) {
-    return for_type(narrow, [](auto type) { return choose(window_kernel<decltype(type)>); });
-}
+kernel_choice CHOOSER(window)() { return choose(window_kernel<Narrow>); }

@@ -19,6 +19,17 @@ PLAIN_FORMULA double count_rows(tally *batch, bool is_first, bool has_labels, do
     return counted == rows ? 1 : counted > 0 ? rows / counted : 0;
 }
 
+/* Returns whether a lower scale is the answer to the alarm. At a scale of 1, it no longer is. */
+PLAIN_FORMULA bool adapt_loss_scale(loss_scale *scale, alarm_level level) {
+    float *inverse = scale->inverse.f32;
+    bool lowers = level == ALARM_NOT_FINITE && *inverse < 1;
+    bool raises = level < ALARM_NOT_FINITE && ++scale->sound_steps >= LOSS_SCALE_PATIENCE;
+    if (lowers) *inverse *= 2;
+    if (raises && *inverse > 1.0f / MAX_LOSS_SCALE) *inverse *= 0.5f;
+    if (lowers || raises) scale->sound_steps = 0;
+    return lowers;
+}
+
 /* `batch` holds the mean loss, and `before` the summary's tally so far. Returns whether there is a fault to report. */
 PLAIN_FORMULA bool record_run(device_state *state, run_summary summary, uint64_t step, alarm_level level, tally batch,
                               tally before) {
@@ -38,7 +49,7 @@ PLAIN_FORMULA bool record_run(device_state *state, run_summary summary, uint64_t
     }
     uint32_t idle = summary.idle_optimizers | (faulty ? summary.optimizers : 0);
     for (int i = 0; idle >> i; i++) state->missed[i] += idle >> i & 1;
-    if (!faulty) return false;
+    if ((summary.scales_loss && adapt_loss_scale(&state->loss_scale, level)) || !faulty) return false;
     if (!state->fault.level) {
         fault_record fault = {(uint64_t)level, evaluating ? 0 : step + 1, state->bad_label, summary.is_step};
         state->fault = fault;

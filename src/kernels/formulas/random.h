@@ -34,6 +34,10 @@ PLAIN_FORMULA random_bits draw_bits(uint64_t seed, uint32_t element, int32_t str
 #endif
 }
 
+PLAIN_FORMULA random_bits draw_from(const run_clock *clock, draw_origin origin, uint32_t element) {
+    return draw_bits(clock->seed, origin.first + element, origin.stream, clock->draws);
+}
+
 /* Lies in (0, 1), and is the same in float32 and float64. `zero` only gives the type. */
 FORMULA real unit_draw(uint32_t word, real zero) { return zero + (R(word >> 9) + R(0.5)) * R(1.0 / (1 << 23)); }
 

@@ -17,17 +17,39 @@ enum {
     RULE_SECOND_GAIN,
     RULE_SECOND_SCALE, /* the second bias correction */
     RULE_EPSILON,
-    RULE_AHEAD,          /* 1 for Nesterov's momentum */
+    RULE_OF_GRADIENT,    /* SGD's direction is this much of the gradient */
+    RULE_OF_MOMENTUM,    /* and this much of the new momentum */
     RULE_GRADIENT_SCALE, /* clipping by norm */
     RULE_GRADIENT_LIMIT, /* clipping by value */
     RULE_COEFFICIENTS
 };
 
+/* SGD, Adam or RMSprop: the others differ from one of these only in their coefficients. */
+PLAIN_FORMULA wick_optimizer_kind rule_kind(const device_state *state, int optimizer, int flags) {
+    wick_optimizer_kind kind = state->optimizers[optimizer].settings.kind;
+    return flags & (UPDATE_AIMS | UPDATE_FOLLOWS)    ? WICK_SGD
+           : kind == WICK_ADAMW || kind == WICK_MUON ? WICK_ADAM
+                                                     : kind;
+}
+
+FORMULA void split_rule_for_muon(int flags, real *rule) {
+    if (flags & UPDATE_AIMS) {
+        rule[RULE_RATE] = rule[RULE_SHRINK] = 0;
+        rule[RULE_FIRST_GAIN] = 1 - rule[RULE_FIRST_KEEP];
+        rule[RULE_OF_GRADIENT] *= rule[RULE_FIRST_GAIN];
+    } else {
+        rule[RULE_FIRST_KEEP] = rule[RULE_OF_GRADIENT] = 1;
+        rule[RULE_FIRST_GAIN] = rule[RULE_OF_MOMENTUM] = 0;
+        rule[RULE_GRADIENT_LIMIT] = R(INFINITY);
+    }
+}
+
 FORMULA void prepare_rule(const device_state *state, int optimizer, int flags, uint64_t step, real *rule) {
     const optimizer_controls *controls = &state->optimizers[optimizer];
     const wick_optimizer *settings = &controls->settings;
     real count = R(step + 1 - state->missed[optimizer]), rate = scheduled_rate(settings, count - 1);
-    bool decoupled = settings->kind == WICK_ADAMW, is_adam = decoupled || settings->kind == WICK_ADAM;
+    bool decoupled = settings->kind == WICK_ADAMW || settings->kind == WICK_MUON;
+    bool is_adam = rule_kind(state, optimizer, flags) == WICK_ADAM;
     real decay = flags & UPDATE_OF_VECTOR && settings->decay_only_matrices ? R(0) : R(settings->weight_decay);
     rule[RULE_RATE] = rate / (is_adam ? -expm1(count * R(controls->log_beta1)) : R(1));
     rule[RULE_SHRINK] = decoupled ? rate * decay : R(0);
@@ -38,9 +60,11 @@ FORMULA void prepare_rule(const device_state *state, int optimizer, int flags, u
     rule[RULE_SECOND_GAIN] = R(1 - settings->beta2);
     rule[RULE_SECOND_SCALE] = is_adam ? R(-1) / expm1(count * R(controls->log_beta2)) : R(1);
     rule[RULE_EPSILON] = R(settings->epsilon);
-    rule[RULE_AHEAD] = settings->nesterov;
+    rule[RULE_OF_GRADIENT] = settings->nesterov;
+    rule[RULE_OF_MOMENTUM] = settings->nesterov ? rule[RULE_FIRST_KEEP] : R(1);
     rule[RULE_GRADIENT_SCALE] = 1;
     rule[RULE_GRADIENT_LIMIT] = settings->clip_value > 0 ? R(settings->clip_value) : R(INFINITY);
+    if (flags & (UPDATE_AIMS | UPDATE_FOLLOWS)) split_rule_for_muon(flags, rule);
 }
 
 /* For an update with UPDATE_CLIPS, given the sum of the state's squares. */
@@ -67,10 +91,8 @@ FORMULA void apply_rule(wick_optimizer_kind kind, const real *rule, real gradien
     if (kind != WICK_SGD) divisor = typical_size(rule, gradient, second);
     if (kind == WICK_RMSPROP) gradient /= divisor;
     *first = rule[RULE_FIRST_KEEP] * *first + rule[RULE_FIRST_GAIN] * gradient;
-    real direction = kind == WICK_RMSPROP    ? *first
-                     : kind != WICK_SGD      ? *first / divisor
-                     : rule[RULE_AHEAD] != 0 ? gradient + rule[RULE_FIRST_KEEP] * *first
-                                             : *first;
+    if (kind == WICK_SGD) *second = rule[RULE_OF_GRADIENT] * gradient + rule[RULE_OF_MOMENTUM] * *first;
+    real direction = kind == WICK_SGD ? *second : kind == WICK_RMSPROP ? *first : *first / divisor;
     *weight -= rule[RULE_RATE] * direction + rule[RULE_SHRINK] * *weight;
 }
 

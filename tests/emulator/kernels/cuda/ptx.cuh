@@ -93,17 +93,18 @@ template <bool TRANSPOSED> Fragment load_matrices(const char *row) {
     return f;
 }
 
+template <class T> float part_of(uint32_t word, int shift) {
+    if constexpr (std::is_same_v<T, __half>)
+        return float(same_bits<T>(uint16_t(word >> shift)));
+    else
+        return __uint_as_float(word >> shift << 16);
+}
+
 template <class T> float dot_words(uint32_t a, uint32_t b) {
-    auto part = [](uint32_t word, int shift) {
-        if constexpr (std::is_same_v<T, __half>)
-            return float(same_bits<T>(uint16_t(word >> shift)));
-        else
-            return __uint_as_float(word >> shift << 16);
-    };
     if constexpr (sizeof(T) == 4)
         return __uint_as_float(a & 0xffffe000) * __uint_as_float(b & 0xffffe000);
     else
-        return part(a, 0) * part(b, 0) + part(a, 16) * part(b, 16);
+        return part_of<T>(a, 0) * part_of<T>(b, 0) + part_of<T>(a, 16) * part_of<T>(b, 16);
 }
 
 template <class T> void mma(float *sums, const Fragment &a, uint32_t b0, uint32_t b1) {

@@ -12,14 +12,14 @@ inline void finish_short_product(float *, Fragment *) {}
 template <int LATER> void finish_square_product(float *, Fragment *) {}
 template <int COUNT> void finish_sums(float *) {}
 
-inline float half_of(uint32_t pair, int second) { return __uint_as_float(pair >> 16 * second << 16); }
+inline float half_of(uint32_t pair, int second) { return part_of<__nv_bfloat16>(pair, 16 * second); }
 
-inline auto in_panels(const char *panels, bool transposed) {
+template <class T = __nv_bfloat16> auto in_panels(const char *panels, bool transposed) {
     return [=](int own, int k) {
         int row = transposed ? k : own, col = transposed ? own : k;
-        return half_of(*reinterpret_cast<const uint16_t *>(panels + col / 64 * 8192 + row * 128 +
-                                                           (col / 8 ^ row) % 8 * 16 + col % 8 * 2),
-                       0);
+        return part_of<T>(*reinterpret_cast<const uint16_t *>(panels + col / 64 * 8192 + row * 128 +
+                                                              (col / 8 ^ row) % 8 * 16 + col % 8 * 2),
+                          0);
     };
 }
 
@@ -29,9 +29,9 @@ template <class A, class B> void add_products(float *sums, int count, A a, B b) 
         for (int k = 0; k < 64; k++) sums[i] += a(row + i / 2 % 2 * 8, k) * b(col + i % 2 + i / 4 * 8, k);
 }
 
-template <bool A_TRANSPOSED, bool B_TRANSPOSED>
+template <class T, bool A_TRANSPOSED, bool B_TRANSPOSED>
 void start_warpgroup_product(float *sums, const char *a, const char *b) {
-    add_products(sums, 64, in_panels(a, A_TRANSPOSED), in_panels(b, B_TRANSPOSED));
+    add_products(sums, 64, in_panels<T>(a, A_TRANSPOSED), in_panels<T>(b, B_TRANSPOSED));
 }
 
 template <bool B_TRANSPOSED, bool ADDS>

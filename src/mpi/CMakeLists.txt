@@ -1,0 +1,21 @@
+# wick::mpi. It stands on the public API, so that the core library needs neither MPI nor NCCL.
+add_library(wick_mpi SHARED join.c)
+add_library(wick::mpi ALIAS wick_mpi)
+target_include_directories(wick_mpi PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(wick_mpi PUBLIC wick MPI::MPI_C)
+set_target_properties(wick_mpi PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR} EXPORT_NAME mpi
+                      C_VISIBILITY_PRESET hidden LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} INSTALL_RPATH $ORIGIN)
+
+if(WICK_HAS_CUDA)
+  find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+  find_library(NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR})
+  if(NCCL_INCLUDE_DIR AND NCCL_LIBRARY)
+    get_filename_component(nccl_dir ${NCCL_LIBRARY} DIRECTORY)
+    target_sources(wick_mpi PRIVATE nccl.c)
+    target_include_directories(wick_mpi SYSTEM PRIVATE ${NCCL_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS})
+    target_compile_definitions(wick_mpi PRIVATE WICK_HAS_NCCL WICK_NCCL_DIR="${nccl_dir}")
+    target_link_libraries(wick_mpi PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+  else()
+    message(STATUS "wick: NCCL was not found, so ranks on GPUs will exchange their gradients through the host")
+  endif()
+endif()
