@@ -37,7 +37,8 @@ function(wick_add_gpu_variant name narrow language)
   target_compile_definitions(${name} PRIVATE WICK_NARROW=${narrow})
 endfunction()
 
-file(GLOB sources CONFIGURE_DEPENDS core/*.c graph/*.c layers/*.c optim/*.c plan/*.c device/*.c model/*.c io/*.c)
+file(GLOB sources CONFIGURE_DEPENDS core/*.c graph/*.c layers/*.c optim/*.c plan/*.c device/*.c model/*.c io/*.c
+     tensor/*.c)
 wick_add_objects(wick_host ${sources} kernels/cpu/gemm.c)
 wick_add_cpu_variant(wick_cpu_f64 f64 double)
 wick_add_cpu_variant(wick_cpu_f32 f32 float)

@@ -24,6 +24,7 @@
 #include <wick/profile.h>
 #include <wick/sequence_layers.h>
 #include <wick/team.h>
+#include <wick/tensor.h>
 #include <wick/text.h>
 #include <wick/train.h>
 
