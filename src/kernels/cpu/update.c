@@ -29,7 +29,7 @@ static void collect_band(const cpu_launch *work, const op *o, int64_t band) {
                 const real *term = part_of(work, o->in[i], part) + row * out->stride;
                 for (int64_t col = 0; col < out->cols; col++) sum[col] = is_first ? term[col] : sum[col] + term[col];
             }
-        const real *factor = data_of(work, o->in[2]);
+        const real *factor = o->in[2] ? data_of(work, o->in[2]) : NULL;
         for (int64_t col = 0; factor && col < out->cols; col++) sum[col] *= *factor;
         if (o->variant != COLLECT_UNCHECKED) check_finite(work, sum, out->cols);
     }
