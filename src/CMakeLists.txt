@@ -23,7 +23,7 @@ function(wick_add_cpu_variant name variant real)
   list(FILTER sources EXCLUDE REGEX "/gemm\\.c$")
   wick_add_objects(${name} ${sources})
   target_compile_definitions(${name} PRIVATE WICK_VARIANT=${variant} WICK_REAL=${real})
-  target_compile_options(${name} PRIVATE -fno-math-errno -fno-trapping-math -Wno-conversion ${ARGN})
+  target_compile_options(${name} PRIVATE -fno-math-errno -fno-trapping-math -fopenmp-simd -Wno-conversion ${ARGN})
 endfunction()
 
 # The GPU's kernels, for one type of products' operands.
@@ -45,7 +45,9 @@ wick_add_cpu_variant(wick_cpu_f32 f32 float)
 set(parts wick_host wick_cpu_f64 wick_cpu_f32)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   wick_add_cpu_variant(wick_cpu_f32_avx2 f32_avx2 float -mavx2 -mfma)
-  list(APPEND parts wick_cpu_f32_avx2)
+  wick_add_cpu_variant(wick_cpu_f32_avx512 f32_avx512 float -mavx512vl -mavx512bw -mavx512dq -mfma
+                       -mprefer-vector-width=512)
+  list(APPEND parts wick_cpu_f32_avx2 wick_cpu_f32_avx512)
 endif()
 
 if(WICK_HAS_CUDA)

@@ -8,14 +8,16 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 
-enum { DEFAULT_THREAD_LIMIT = 16, GEMM_KERNEL_LIMIT = 2048 };
+enum { DEFAULT_THREAD_LIMIT = 16, GEMM_KERNEL_LIMIT = 2048, HUGE_PAGE = 2 << 20 };
 
 typedef struct {
     device base;
     thread_pool *pool;
     gemm_cache gemms;
+    char *scratch;
     void (*run_launch)(const cpu_launch *work);
 } cpu_device;
 
@@ -23,12 +25,16 @@ static void cpu_close(device *d) {
     cpu_device *cpu = (cpu_device *)d;
     pool_free(cpu->pool);
     gemm_trim(&cpu->gemms, 0);
+    free(cpu->scratch);
     free(cpu);
 }
 
+/* A product goes down columns, with a new small page in every row. */
 static wick_status cpu_allocate(device *d, int64_t bytes, char **memory) {
     (void)d;
-    *memory = aligned_alloc(ARENA_ALIGNMENT, (size_t)round_up(bytes, ARENA_ALIGNMENT));
+    int64_t alignment = bytes < HUGE_PAGE ? ARENA_ALIGNMENT : HUGE_PAGE;
+    *memory = aligned_alloc((size_t)alignment, (size_t)round_up(bytes, alignment));
+    if (*memory && bytes >= HUGE_PAGE) madvise(*memory, (size_t)(bytes - bytes % HUGE_PAGE), MADV_HUGEPAGE);
     return *memory ? WICK_OK : FAIL(WICK_OUT_OF_MEMORY, "out of host memory, asking for %" PRId64 " bytes", bytes);
 }
 
@@ -67,7 +73,7 @@ static wick_status run_step(cpu_device *cpu, const plan *pl, const run_context *
         if (l->kind == LAUNCH_CALL)
             TRY(launch_op(pl, l)->callee->call(&pl->program, launch_op(pl, l), run, NULL));
         else
-            cpu->run_launch(&(cpu_launch){pl, l, run, cpu->pool, &cpu->gemms});
+            cpu->run_launch(&(cpu_launch){pl, l, run, cpu->pool, &cpu->gemms, cpu->scratch});
         if (seconds) seconds[l - pl->launches.items] += host_seconds() - start;
     }
     return WICK_OK;
@@ -153,20 +159,22 @@ wick_status cpu_open(device **d, const wick_model_options *options) {
                                        {cpu_open_conveyor, cpu_close_conveyor, cpu_claim, cpu_send}};
     cpu_device *cpu = calloc(1, sizeof *cpu);
     int threads = host_threads(options);
-    if (cpu) cpu->pool = pool_new(threads);
-    if (!cpu || !cpu->pool) {
-        free(cpu);
-        return NO_MEMORY();
-    }
     bool wide = options->precision == WICK_F64;
     wick_type real = wide ? WICK_FLOAT64 : WICK_FLOAT32;
+    if (!cpu) return NO_MEMORY();
+    cpu->pool = pool_new(threads);
+    cpu->scratch = aligned_alloc(ARENA_ALIGNMENT, (size_t)threads * SCRATCH_REALS * wick_type_size(real));
+    if (!cpu->pool || !cpu->scratch) {
+        cpu_close(&cpu->base);
+        return NO_MEMORY();
+    }
     cpu->base = (device){
         &calls, {.narrow = real, .packs_transposed = true}, real, wide ? WICK_F64 : WICK_F32, -1, .label = "cpu"};
     snprintf(cpu->base.name, sizeof cpu->base.name, "CPU, %d thread%s", threads, threads == 1 ? "" : "s");
     cpu->run_launch = wide ? cpu_run_launch_f64 : cpu_run_launch_f32;
 #ifdef __x86_64__
-    if (!wide && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        cpu->run_launch = cpu_run_launch_f32_avx2;
+    if (!wide && host_vectors() == VECTORS_AVX2) cpu->run_launch = cpu_run_launch_f32_avx2;
+    if (!wide && host_vectors() == VECTORS_AVX512) cpu->run_launch = cpu_run_launch_f32_avx512;
 #endif
     *d = &cpu->base;
     return WICK_OK;

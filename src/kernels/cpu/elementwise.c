@@ -1,28 +1,45 @@
 #include "kernels/formulas/elementwise.h"
+#include "kernels/cpu/draws.h"
 #include "kernels/cpu/variant.h"
-#include "kernels/formulas/random.h"
 
 #include <string.h>
 
-void map_span(const op *o, const real *a, const real *b, real *out, int64_t count) {
+FORMULA void map_with(function f, const op *o, matrix a, matrix b, matrix out) {
     real scalar0 = R(o->scalar[0]), scalar1 = R(o->scalar[1]);
-    if (!b) b = a;
+    for (int64_t row = 0; row < out.rows; row++, a.data += a.stride, b.data += b.stride, out.data += out.stride) {
+        VECTORIZED for (int64_t i = 0; i < out.cols; i++) out.data[i] =
+            apply_function(f, a.data[i], b.data[i], scalar0, scalar1);
+    }
+}
+
+void map_block(const op *o, matrix a, matrix b, matrix out) {
+    if (!b.rows) b = a;
+    if (a.stride == out.cols && b.stride == out.cols && out.stride == out.cols)
+        out = (matrix){out.data, 1, out.rows * out.cols};
     switch ((function)o->variant) {
-#define FUNCTION_CASE(f)                                                                              \
-    case f:                                                                                           \
-        for (int64_t i = 0; i < count; i++) out[i] = apply_function(f, a[i], b[i], scalar0, scalar1); \
-        break;
+#define FUNCTION_CASE(f) \
+    case f: map_with(f, o, a, b, out); break;
         ALL_FUNCTION_CASES
 #undef FUNCTION_CASE
     }
 }
 
-static void drop_row(const run_clock *clock, const op *o, int64_t row, const real *in, real *out, int64_t cols) {
-    int64_t groups = divide_up(cols, 8);
-    for (int64_t group = 0; group < groups; group++) {
-        random_bits bits = draw_from(clock, op_draws(o), (uint32_t)(row * groups + group));
-        for (int64_t col = group * 8; col < smaller(group * 8 + 8, cols); col++)
-            out[col] = dropout_value(in[col], bits, (int)(col % 8), R(o->scalar[0]), R(o->scalar[1]));
+/* A draw is for eight neighbours, and rows are padded to eight, so it goes through the padding too. */
+static void drop_rows(const run_clock *clock, const op *o, span rows, matrix in, matrix out) {
+    int64_t groups = divide_up(out.cols, 8), total = rows.count * groups;
+    const real *from = row_of(in, rows.first), rate = R(o->scalar[0]), scale = R(o->scalar[1]);
+    real *to = row_of(out, rows.first);
+    for (int64_t first = 0; first < total; first += DRAWS, from += 8 * DRAWS, to += 8 * DRAWS) {
+        uint32_t elements[DRAWS], words[DRAWS][4];
+        for (int i = 0; i < DRAWS; i++) elements[i] = (uint32_t)(rows.first * groups + first) + i;
+        draw_table drawn = draw_many(clock, op_draws(o), elements);
+        for (int i = 0; i < DRAWS; i++)
+            for (int word = 0; word < 4; word++) words[i][word] = drawn.words[word][i];
+        int64_t pairs = 4 * smaller(DRAWS, total - first);
+        VECTORIZED for (int64_t i = 0; i < pairs; i++) {
+            to[2 * i] = dropped_by_word(from[2 * i], ((uint32_t *)words)[i], 0, rate, scale);
+            to[2 * i + 1] = dropped_by_word(from[2 * i + 1], ((uint32_t *)words)[i], 1, rate, scale);
+        }
     }
 }
 
@@ -45,14 +62,16 @@ static void reshape_row(matrix in, int64_t row, real *out, int64_t cols) {
 }
 
 void map_rows(const cpu_launch *work, const op *o, span rows) {
-    matrix a = matrix_of(work, o->in[0]), b = matrix_of(work, o->in[1]), out = matrix_of(work, o->out[0]);
+    matrix a = matrix_of(work, o->in[0]), b = matrix_of(work, o->in[1]), out = operand_of(work, o->out[0]);
+    if (o->kind == OP_MAP)
+        map_block(o, rows_of(operand_of(work, o->in[0]), rows), rows_of(b, rows), rows_of(out, rows));
+    if (o->kind == OP_DROPOUT) drop_rows(&work->run->clock, o, rows, a, out);
+    if (o->kind == OP_MAP || o->kind == OP_DROPOUT) return;
     for (int64_t row = rows.first; row < rows.first + rows.count; row++) {
         real *result = row_of(out, row);
         switch (o->kind) {
-        case OP_MAP: map_span(o, row_of(a, row), row_of(b, row), result, out.cols); break;
-        case OP_DROPOUT: drop_row(&work->run->clock, o, row, row_of(a, row), result, out.cols); break;
         case OP_RANDOM: draw_row(&work->run->clock, o, row, result, out.cols); break;
-        case OP_RESHAPE: reshape_row(a, row, result, out.cols); break;
+        case OP_RESHAPE: reshape_row(operand_of(work, o->in[0]), row, result, out.cols); break;
         default:
             for (int64_t col = 0, from = o->index; col < out.cols; col++, from++)
                 result[col] = from < a.cols ? row_of(a, row)[from] : row_of(b, row)[from - a.cols];

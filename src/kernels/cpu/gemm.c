@@ -18,19 +18,27 @@ struct gemm_entry {
     size_t code_bytes;
 };
 
+vector_set host_vectors(void) {
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq"))
+        return VECTORS_AVX512;
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return VECTORS_AVX2;
+#endif
+    return VECTORS_PLAIN;
+}
+
 static void generate(struct gemm_entry *entry) {
 #ifdef WICK_HAS_LIBXSMM
     enum { CODE_LIMIT = 128 << 10, STRIDE_LIMIT = 1 << 19 }; /* the code addresses a tile with 32-bit offsets */
     const gemm_shape *s = &entry->shape;
     if (s->a_stride > STRIDE_LIMIT || s->b_stride > STRIDE_LIMIT || s->c_stride > STRIDE_LIMIT) return;
-    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return;
+    if (host_vectors() == VECTORS_PLAIN) return;
     libxsmm_descriptor_blob blob;
     const libxsmm_gemm_descriptor *descriptor =
         libxsmm_gemm_descriptor_dinit(&blob, s->is_double ? LIBXSMM_GEMM_PRECISION_F64 : LIBXSMM_GEMM_PRECISION_F32,
                                       s->cols, s->rows, s->inner, s->b_stride, s->a_stride, s->c_stride, 1, s->adds,
                                       s->a_transposed ? LIBXSMM_GEMM_FLAG_TRANS_B : 0, LIBXSMM_GEMM_PREFETCH_NONE);
-    bool wide =
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+    bool wide = host_vectors() == VECTORS_AVX512;
     libxsmm_generated_code code = {.generated_code = malloc(CODE_LIMIT),
                                    .buffer_size = CODE_LIMIT,
                                    .code_type = 2,
@@ -53,12 +61,20 @@ static void generate(struct gemm_entry *entry) {
 #endif
 }
 
+/* By fields, since a wider load of what the caller has just stored would wait for every store before it. */
+static bool is_same_shape(const gemm_shape *a, const gemm_shape *b) {
+    return a->rows == b->rows && a->cols == b->cols && a->inner == b->inner && a->a_stride == b->a_stride &&
+           a->b_stride == b->b_stride && a->c_stride == b->c_stride && a->a_transposed == b->a_transposed &&
+           a->adds == b->adds && a->is_double == b->is_double;
+}
+
 gemm_kernel gemm_find(gemm_cache *cache, const gemm_shape *shape) {
+    if (shape->cols <= 16 && shape->rows < 12) return NULL; /* its code would add the terms in another order */
     uint32_t hash = (uint32_t)shape->rows * 31 + (uint32_t)shape->cols * 7 + (uint32_t)shape->inner * 131 +
                     (uint32_t)shape->a_stride * 3 + (uint32_t)shape->b_stride;
     struct gemm_entry **bucket = &cache->buckets[hash * 0x9E3779B1u >> 24],
                       *entry = __atomic_load_n(bucket, __ATOMIC_ACQUIRE);
-    while (entry && memcmp(&entry->shape, shape, sizeof *shape) != 0) entry = entry->next;
+    while (entry && !is_same_shape(&entry->shape, shape)) entry = entry->next;
     if (!entry) { /* Two threads may both add a shape, which does no harm. */
         entry = calloc(1, sizeof *entry);
         if (!entry) return NULL;

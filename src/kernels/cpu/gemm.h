@@ -14,6 +14,11 @@ typedef struct {
 /* Takes b before a: LIBXSMM is column-major. */
 typedef void (*gemm_kernel)(const void *b, const void *a, void *c);
 
+typedef enum { VECTORS_PLAIN, VECTORS_AVX2, VECTORS_AVX512 } vector_set;
+
+/* The widest that this processor has. */
+vector_set host_vectors(void);
+
 enum { GEMM_BUCKETS = 256 };
 
 /* Starts zeroed. */
@@ -22,7 +27,8 @@ typedef struct {
     int count;
 } gemm_cache;
 
-/* NULL where there is no generator for the processor or the system forbids new code. Threads may call it together. */
+/* NULL for the smallest results, where there is no generator for the processor, or where the system refuses new code.
+ * Threads may call it together. */
 gemm_kernel gemm_find(gemm_cache *cache, const gemm_shape *shape);
 /* Empties the cache if it holds more than `limit` kernels. No other thread may be using it. */
 void gemm_trim(gemm_cache *cache, int limit);

@@ -72,7 +72,7 @@ void general_rows(const cpu_launch *work, const op *o, span rows) {
         switch (o->kind) {
         case OP_ALONG_COLUMNS: along_columns(o, in, out); break;
         case OP_ALONG_ROWS: along_rows(o, b, row, out); break;
-        case OP_TRANSPOSE: transpose_row(o, b, row, out, results.cols); break;
+        case OP_TRANSPOSE: transpose_row(o, operand_of(work, o->in[1]), row, out, results.cols); break;
         case OP_MATMUL: matmul_row(o, in, a.cols, b, row, out); break;
         case OP_PICK: pick_row(work, o, b, row, out, results.cols); break;
         default: octaves_row(o, in, out, results.cols);

@@ -1,24 +1,18 @@
 /* Splits a launch into tasks. Tiles depend on shapes alone, so the number of threads changes no bit. */
 #include "kernels/cpu/variant.h"
 
-enum { TILE_ROWS = CPU_TILE_ROWS, TILE_COLS = 64 };
-/* An element-wise op on one value takes about as long as this many multiplications in a product. */
-enum { ELEMENT_COST = 16 };
+enum { CHAIN_TASK_ROWS = 8 * TILE_ROWS };
 
-static void run_rows(const cpu_launch *work, const op *o, span rows) {
+static void run_rows(const cpu_launch *work, const op *o, span rows, const uint32_t *places) {
     switch (o->kind) {
     case OP_LOAD:
-    case OP_STORE: transfer_rows(work, o, rows); break;
+    case OP_STORE: transfer_rows(work, o, rows, places); break;
     case OP_MAP:
     case OP_DROPOUT:
     case OP_RANDOM:
     case OP_COLUMNS:
     case OP_RESHAPE: map_rows(work, o, rows); break;
-    case OP_PRODUCT: {
-        int64_t cols = matrix_of(work, o->out[0]).cols;
-        for (int64_t i = 0; i * TILE_COLS < cols; i++) product_tile(work, o, rows, span_of(i, TILE_COLS, cols));
-        break;
-    }
+    case OP_PRODUCT: product_block(work, o, rows, (span){0, matrix_of(work, o->out[0]).cols}); break;
     case OP_ROW_NORM:
     case OP_ROW_NORM_SLOPE: row_norm_rows(work, o, rows); break;
     default:
@@ -31,18 +25,32 @@ static int64_t launch_rows(const cpu_launch *work) {
     return first->kind == OP_RESHAPE ? matrix_of(work, first->out[0]).rows : op_rows(&work->plan->program, first);
 }
 
-static void chain_task(const void *context, int64_t tile) {
-    const cpu_launch *work = context;
-    FOR_OPS (o, work->plan, work->launch) run_rows(work, o, span_of(tile, TILE_ROWS, launch_rows(work)));
+static block_grid chain_grid(const cpu_launch *work) {
+    return grid_over(work, launch_rows(work), 1, CHAIN_TASK_ROWS, 1, 1);
 }
 
-static void product_task(const void *context, int64_t tile) {
+static void prefetch_tile(const cpu_launch *work, const uint32_t *places, span rows) {
+    FOR_OPS (o, work->plan, work->launch)
+        if (is_shuffled_by_row(work, o)) prefetch_samples(work, o, places + rows.first, rows.count);
+}
+
+/* Shuffled samples are far apart in memory, so each tile's are asked for while the one before is at work. */
+static void chain_task(const void *context, int64_t task) {
     const cpu_launch *work = context;
-    const op *o = launch_op(work->plan, work->launch);
-    matrix out = matrix_of(work, o->out[0]);
-    int64_t row_tiles = divide_up(out.rows, TILE_ROWS);
-    product_tile(work, o, span_of(tile % row_tiles, TILE_ROWS, out.rows),
-                 span_of(tile / row_tiles, TILE_COLS, out.cols));
+    span own = block_rows(chain_grid(work), task);
+    uint32_t places[CHAIN_TASK_ROWS];
+    bool shuffles = false;
+    FOR_OPS (o, work->plan, work->launch) shuffles |= is_shuffled_by_row(work, o);
+    if (shuffles) {
+        find_places(work, own, places);
+        prefetch_tile(work, places, span_of(0, TILE_ROWS, own.count));
+    }
+    for (int64_t tile = 0; tile * TILE_ROWS < own.count; tile++) {
+        span rows = span_of(tile, TILE_ROWS, own.count);
+        if (shuffles && end_of(rows) < own.count) prefetch_tile(work, places, span_of(tile + 1, TILE_ROWS, own.count));
+        FOR_OPS (o, work->plan, work->launch)
+            run_rows(work, o, (span){own.first + rows.first, rows.count}, shuffles ? places + rows.first : NULL);
+    }
 }
 
 static int64_t row_cost(const cpu_launch *work) {
@@ -79,16 +87,9 @@ void for_each_piece(const cpu_launch *work, int64_t (*count_pieces)(const cpu_la
 void VARIANT(cpu_run_launch)(const cpu_launch *work) {
     switch (work->launch->kind) {
     case LAUNCH_CHAIN:
-    case LAUNCH_RESHAPE:
-        pool_run(work->pool, chain_task, work, divide_up(launch_rows(work), TILE_ROWS), row_cost(work));
-        break;
+    case LAUNCH_RESHAPE: pool_run(work->pool, chain_task, work, count_blocks(chain_grid(work)), row_cost(work)); break;
     case LAUNCH_PRODUCT:
-    case LAUNCH_LIBRARY: {
-        matrix out = matrix_of(work, launch_op(work->plan, work->launch)->out[0]);
-        pool_run(work->pool, product_task, work, divide_up(out.rows, TILE_ROWS) * divide_up(out.cols, TILE_COLS),
-                 row_cost(work));
-        break;
-    }
+    case LAUNCH_LIBRARY: run_product(work); break;
     case LAUNCH_GRADIENTS: run_gradients(work); break;
     case LAUNCH_CONV: run_conv(work); break;
     case LAUNCH_CONV_GRADIENTS: run_conv_gradients(work); break;

@@ -5,57 +5,64 @@
 
 #include <string.h>
 
-static const real *row_in(const cpu_launch *work, value_id x, int64_t row) {
-    return (real *)data_of(work, x) + row * stride_of(work, x);
+static void normalize_rows(const cpu_launch *work, const op *o, span rows) {
+    matrix in = operand_of(work, o->in[0]), results = operand_of(work, o->out[0]), all = operand_of(work, o->out[1]);
+    const real *weight = matrix_of(work, o->in[2]).data, *bias = matrix_of(work, o->in[3]).data;
+    int64_t cols = in.cols;
+    real pivots[TILE_ROWS] = {0};
+    /* A pass at a time, so that one row need not wait for the end of the sum before. */
+    for (int64_t i = 0; o->variant && i < rows.count; i++) {
+        const real *x = in.data + (rows.first + i) * in.stride;
+        double sum = 0;
+        ADD_UP(sum, col, cols, x[col]);
+        pivots[i] = R(sum / (double)cols);
+    }
+    for (int64_t i = 0; i < rows.count; i++) {
+        const real *x = in.data + (rows.first + i) * in.stride;
+        real *statistics = all.data + (rows.first + i) * all.stride;
+        double pivot = pivots[i], sum = 0, squares = 0;
+        ADD_UP(sum, col, cols, x[col] - pivot);
+        ADD_UP(squares, col, cols, (x[col] - pivot) * (x[col] - pivot));
+        row_statistics(o->variant, R(cols), R(pivot), R(sum), R(squares), R(o->scalar[0]), statistics, statistics + 1);
+    }
+    for (int64_t row = rows.first; row < end_of(rows); row++) {
+        const real *x = in.data + row * in.stride, mean = all.data[row * all.stride],
+                   inverse = all.data[row * all.stride + 1];
+        real *out = results.data + row * results.stride;
+        for (int64_t col = 0; col < cols; col++)
+            out[col] = standardized(x[col], mean, inverse) * (weight ? weight[col] : 1) + (bias ? bias[col] : 0);
+    }
 }
 
-static void normalize_row(const cpu_launch *work, const op *o, int64_t row, int64_t cols) {
-    const real *x = row_in(work, o->in[0], row), *weight = matrix_of(work, o->in[2]).data,
-               *bias = matrix_of(work, o->in[3]).data;
-    real *out = (real *)row_in(work, o->out[0], row), *statistics = (real *)row_in(work, o->out[1], row);
-    double pivot = 0, sum = 0, squares = 0;
-    for (int64_t col = 0; o->variant && col < cols; col++) pivot += x[col];
-    pivot = R(pivot / (double)cols);
-    for (int64_t col = 0; col < cols; col++) {
-        sum += x[col] - pivot;
-        squares += (x[col] - pivot) * (x[col] - pivot);
+static void slope_rows(const cpu_launch *work, const op *o, span rows) {
+    matrix gradients = operand_of(work, o->in[0]), in = operand_of(work, o->in[1]), all = operand_of(work, o->in[3]),
+           addends = matrix_of(work, o->in[SLOPE_ADDEND]), results = operand_of(work, o->out[0]);
+    const real *weight = matrix_of(work, o->in[2]).data;
+    int64_t cols = in.cols;
+    real *sums[2] = {0};
+    for (int i = 0; i < 2; i++)
+        if (o->out[1 + i])
+            sums[i] = memset(part_of(work, o->out[1 + i], rows.first / TILE_ROWS), 0, (size_t)cols * sizeof(real));
+    for (int64_t row = rows.first; row < end_of(rows); row++) {
+        const real *gradient = gradients.data + row * gradients.stride, *x = in.data + row * in.stride,
+                   *addend = row_of(addends, row), mean = all.data[row * all.stride],
+                   inverse = all.data[row * all.stride + 1];
+        real *out = results.data + row * results.stride;
+        for (int64_t col = 0; col < cols; col++) out[col] = gradient[col] * (weight ? weight[col] : 1);
+        for (int64_t col = 0; sums[0] && col < cols; col++) sums[0][col] += gradient[col];
+        for (int64_t col = 0; sums[1] && col < cols; col++)
+            sums[1][col] += gradient[col] * standardized(x[col], mean, inverse);
+        double plain = 0, products = 0;
+        if (o->variant) ADD_UP(plain, col, cols, out[col]);
+        ADD_UP(products, col, cols, out[col] * standardized(x[col], mean, inverse));
+        real plain_mean = R(plain / (double)cols), product_mean = R(products / (double)cols);
+        for (int64_t col = 0; col < cols; col++)
+            out[col] =
+                row_norm_slope(out[col], standardized(x[col], mean, inverse), inverse, plain_mean, product_mean) +
+                (addend ? addend[col] : 0);
     }
-    row_statistics(o->variant, R(cols), R(pivot), R(sum), R(squares), R(o->scalar[0]), &statistics[0], &statistics[1]);
-    for (int64_t col = 0; col < cols; col++)
-        out[col] =
-            standardized(x[col], statistics[0], statistics[1]) * (weight ? weight[col] : 1) + (bias ? bias[col] : 0);
-}
-
-static void slope_row(const cpu_launch *work, const op *o, int64_t row, int64_t cols, real *const *sums) {
-    const real *gradient = row_in(work, o->in[0], row), *x = row_in(work, o->in[1], row),
-               *weight = matrix_of(work, o->in[2]).data, *addend = row_of(matrix_of(work, o->in[SLOPE_ADDEND]), row),
-               mean = row_in(work, o->in[3], row)[0], inverse = row_in(work, o->in[3], row)[1];
-    real *out = (real *)row_in(work, o->out[0], row);
-    double plain = 0, products = 0;
-    for (int64_t col = 0; col < cols; col++) {
-        real standard = standardized(x[col], mean, inverse);
-        out[col] = gradient[col] * (weight ? weight[col] : 1);
-        plain += out[col];
-        products += out[col] * standard;
-        if (sums[0]) sums[0][col] += gradient[col];
-        if (sums[1]) sums[1][col] += gradient[col] * standard;
-    }
-    real plain_mean = o->variant ? R(plain / (double)cols) : 0, product_mean = R(products / (double)cols);
-    for (int64_t col = 0; col < cols; col++)
-        out[col] = row_norm_slope(out[col], standardized(x[col], mean, inverse), inverse, plain_mean, product_mean) +
-                   (addend ? addend[col] : 0);
 }
 
 void row_norm_rows(const cpu_launch *work, const op *o, span rows) {
-    int64_t cols = matrix_of(work, o->in[0]).cols;
-    real *sums[2] = {0};
-    for (int i = 0; i < 2 && o->kind == OP_ROW_NORM_SLOPE; i++)
-        if (o->out[1 + i])
-            sums[i] = memset(part_of(work, o->out[1 + i], rows.first / CPU_TILE_ROWS), 0, (size_t)cols * sizeof(real));
-    for (int64_t row = rows.first; row < rows.first + rows.count; row++) {
-        if (o->kind == OP_ROW_NORM)
-            normalize_row(work, o, row, cols);
-        else
-            slope_row(work, o, row, cols, sums);
-    }
+    (o->kind == OP_ROW_NORM ? normalize_rows : slope_rows)(work, o, rows);
 }

@@ -37,7 +37,7 @@ static void rotate_row(const op *o, int32_t position, const real *in, real *out,
 static void dot_heads(const real *a, const real *b, real *out, int64_t heads, int size) {
     for (int64_t head = 0; head < heads; head++) {
         double sum = 0;
-        for (int64_t col = head * size; col < (head + 1) * size; col++) sum += a[col] * b[col];
+        ADD_UP(sum, col, size, a[head * size + col] * b[head * size + col]);
         out[head] = R(sum);
     }
 }

@@ -61,32 +61,63 @@ static void read_doubles(wick_type type, const void *from, double *to, int64_t c
 static void write_reals(wick_type type, const real *from, void *to, int64_t count) { WRITE_ANY_TYPE }
 static void write_integers(wick_type type, const int32_t *from, void *to, int64_t count) { WRITE_ANY_TYPE }
 
-void transfer_rows(const cpu_launch *work, const op *o, span rows) {
-    const program *p = &work->plan->program;
+static value_id transferred(const op *o) { return o->kind == OP_LOAD ? o->out[0] : o->in[0]; }
+static bool follows_order(const op *o) { return o->kind == OP_LOAD || (o->kind == OP_STORE && o->variant); }
+
+bool is_shuffled_by_row(const cpu_launch *work, const op *o) {
+    return follows_order(o) && work->run->order.shuffle &&
+           work->run->bindings[o->index].sample_size == value_of(&work->plan->program, transferred(o))->cols;
+}
+
+/* From copies, so that the shuffle's keys are drawn once. */
+void find_places(const cpu_launch *work, span samples, uint32_t *restrict places) {
+    const sample_order order = work->run->order;
+    const run_clock clock = work->run->clock;
+    for (int64_t i = 0; i < samples.count; i++) places[i] = sample_place(order, &clock, (uint32_t)(samples.first + i));
+}
+
+void prefetch_samples(const cpu_launch *work, const op *o, const uint32_t *places, int64_t count) {
+    enum { MOST_BYTES = 4096 };
     const binding *buffer = &work->run->bindings[o->index];
-    value_id id = o->kind == OP_LOAD ? o->out[0] : o->in[0];
-    const value *v = value_of(p, id);
-    int64_t rows_per_sample = buffer->sample_size / v->cols,
-            row_bytes = v->cols * (int64_t)wick_type_size(buffer->type);
-    char *inside = (char *)value_address(p, work->run, id) + rows.first * value_row_bytes(v), *sample = buffer->data;
-    for (int64_t row = rows.first; row < rows.first + rows.count; row++, inside += value_row_bytes(v)) {
-        if (row == rows.first || row % rows_per_sample == 0) {
-            uint32_t index = (uint32_t)(row / rows_per_sample);
-            if (o->kind == OP_LOAD || o->variant) index = sample_place(work->run->order, &work->run->clock, index);
-            sample = buffer->data + index * buffer->stride;
-        }
-        char *outside = sample + row % rows_per_sample * row_bytes;
+    int64_t bytes = smaller(binding_sample_bytes(buffer), MOST_BYTES);
+    for (int64_t i = 0; i < count; i++) prefetch_bytes(buffer->data + places[i] * buffer->stride, bytes);
+}
+
+/* Finds each row in the caller's buffer. */
+static void find_rows(const cpu_launch *work, const op *o, int64_t cols, span rows, char **found) {
+    const binding *buffer = &work->run->bindings[o->index];
+    int64_t rows_per_sample = buffer->sample_size / cols, row_bytes = cols * (int64_t)wick_type_size(buffer->type);
+    for (int64_t i = 0, sample = rows.first / rows_per_sample, within = rows.first % rows_per_sample; i < rows.count;
+         sample++, within = 0) {
+        uint32_t place = (uint32_t)sample;
+        if (follows_order(o) && work->run->order.samples) find_places(work, (span){sample, 1}, &place);
+        for (; within < rows_per_sample && i < rows.count; within++)
+            found[i++] = buffer->data + place * buffer->stride + within * row_bytes;
+    }
+}
+
+void transfer_rows(const cpu_launch *work, const op *o, span rows, const uint32_t *places) {
+    const binding *buffer = &work->run->bindings[o->index];
+    const value *v = value_of(&work->plan->program, transferred(o));
+    wick_type type = buffer->type;
+    int64_t row_bytes = value_row_bytes(v);
+    char *inside = (char *)data_of(work, transferred(o)) + rows.first * row_bytes, *outside[TILE_ROWS];
+    if (places && is_shuffled_by_row(work, o))
+        for (int64_t i = 0; i < rows.count; i++) outside[i] = buffer->data + places[i] * buffer->stride;
+    else
+        find_rows(work, o, v->cols, rows, outside);
+    for (int64_t i = 0; i < rows.count; i++, inside += row_bytes) {
         if (v->type != WICK_INT32) {
             if (o->kind == OP_LOAD)
-                read_reals(buffer->type, outside, (real *)inside, v->cols);
+                read_reals(type, outside[i], (real *)inside, v->cols);
             else
-                write_reals(buffer->type, (real *)inside, outside, v->cols);
+                write_reals(type, (real *)inside, outside[i], v->cols);
         } else if (o->kind == OP_LOAD) {
             double number = 0;
-            read_doubles(buffer->type, outside, &number, 1);
+            read_doubles(type, outside[i], &number, 1);
             *(int32_t *)inside = label_from(number);
         } else {
-            write_integers(buffer->type, (int32_t *)inside, outside, 1);
+            write_integers(type, (int32_t *)inside, outside[i], 1);
         }
     }
 }

@@ -7,8 +7,11 @@
 /* A piece is a band of rows, so that its transpose fills whole cache lines. */
 enum { BAND_ROWS = 16, VALUE_COST = 32 };
 
+static int64_t band_rows(const value *v) { return BAND_ROWS * larger(v->taps, 1); }
+
 static int64_t count_bands(const cpu_launch *work, const op *o) {
-    return o->out[0] ? divide_up(matrix_of(work, o->out[0]).rows, BAND_ROWS) : 0;
+    const value *out = value_of(&work->plan->program, o->out[0]);
+    return o->out[0] ? divide_up(out->rows, band_rows(out)) : 0;
 }
 
 static int64_t total_cost(const cpu_launch *work) {
@@ -20,19 +23,17 @@ static int64_t total_cost(const cpu_launch *work) {
 
 static void collect_band(const cpu_launch *work, const op *o, int64_t band) {
     const value *out = value_of(&work->plan->program, o->out[0]);
-    span rows = span_of(band, BAND_ROWS, out->rows);
-    for (int64_t row = rows.first; row < rows.first + rows.count; row++) {
-        real *sum = (real *)data_of(work, o->out[0]) + row * out->stride;
-        bool is_first = true;
-        for (int i = o->in[1] != 0; i >= 0; i--) /* in1 may be the sum's own memory */
-            for (int64_t part = 0; part < value_of(&work->plan->program, o->in[i])->parts; part++, is_first = false) {
-                const real *term = part_of(work, o->in[i], part) + row * out->stride;
-                for (int64_t col = 0; col < out->cols; col++) sum[col] = is_first ? term[col] : sum[col] + term[col];
-            }
-        const real *factor = o->in[2] ? data_of(work, o->in[2]) : NULL;
-        for (int64_t col = 0; factor && col < out->cols; col++) sum[col] *= *factor;
-        if (o->variant != COLLECT_UNCHECKED) check_finite(work, sum, out->cols);
-    }
+    span rows = span_of(band, band_rows(out), out->rows);
+    matrix sums = rows_of(operand_of(work, o->out[0]), rows), terms = sums;
+    bool is_first = true;
+    for (int i = o->in[1] != 0; i >= 0; i--) /* in1 may be the sum's own memory */
+        for (int64_t part = 0; part < value_of(&work->plan->program, o->in[i])->parts; part++, is_first = false) {
+            terms.data = part_of(work, o->in[i], part) + rows.first * out->stride;
+            if (!is_first || terms.data != sums.data) (is_first ? copy_block : add_block)(terms, sums);
+        }
+    if (o->in[2])
+        map_block(&(op){.variant = FN_AFFINE, .scalar = {*(real *)data_of(work, o->in[2])}}, sums, sums, sums);
+    if (o->variant != COLLECT_UNCHECKED) check_block(work, sums);
 }
 
 static void squares_task(const void *context, int64_t part) {
@@ -42,7 +43,7 @@ static void squares_task(const void *context, int64_t part) {
         const real *gradient = data_of(work, o->in[0]);
         span own = share_of(part, SQUARE_PARTS, matrix_of(work, o->in[0]).rows * stride_of(work, o->in[0]));
         double sum = o->index ? *total : 0;
-        for (int64_t i = own.first; i < own.first + own.count; i++) sum += (double)gradient[i] * gradient[i];
+        ADD_UP(sum, i, own.count, (double)gradient[own.first + i] * gradient[own.first + i]);
         *total = sum;
     }
 }
@@ -61,19 +62,18 @@ FORMULA void apply_to_span(wick_optimizer_kind kind, const real *restrict rule, 
 }
 
 static void pack_band(const cpu_launch *work, const value *weights, span rows) {
-    const real *from =
-        (const real *)(work->run->spaces[SPACE_WEIGHTS] + weights->offset) + rows.first * weights->stride;
-    real *packed = (real *)(work->run->spaces[SPACE_PACKED] + weights->packed_offset), *to[BAND_ROWS];
+    real *from = (real *)(work->run->spaces[SPACE_WEIGHTS] + weights->offset),
+         *packed = (real *)(work->run->spaces[SPACE_PACKED] + weights->packed_offset);
     int64_t stride = transposed_form(*weights).stride, taps = larger(weights->taps, 1);
-    for (int64_t row = 0; row < rows.count; row++)
-        to[row] = packed + (rows.first + row) % taps * weights->stride * stride + (rows.first + row) / taps;
-    for (int64_t col = 0; col < weights->cols; col++)
-        for (int64_t row = 0; row < rows.count; row++) to[row][col * stride] = from[row * weights->stride + col];
+    for (int64_t tap = 0; tap < taps; tap++)
+        transpose_block((matrix){from + (rows.first + tap) * weights->stride, .stride = taps * weights->stride},
+                        (matrix){packed + tap * weights->stride * stride + rows.first / taps, weights->cols,
+                                 rows.count / taps, stride});
 }
 
 static void update_band(const cpu_launch *work, const op *o, int64_t band) {
     const value *weights = value_of(&work->plan->program, o->out[0]);
-    span rows = span_of(band, BAND_ROWS, weights->rows);
+    span rows = span_of(band, band_rows(weights), weights->rows);
     if (o->kind == OP_BLEND) {
         real *running = data_of(work, o->out[0]);
         const real *latest = data_of(work, o->in[0]);

@@ -12,32 +12,62 @@ typedef struct {
     int y;
 } image_row;
 
-static void pool_pixel(const image_row *r, int x, real *out, real *taps) {
+FORMULA void pool_columns(const image_row *r, int64_t first_pixel, bool takes_maximum, int64_t first, int count) {
     const window *w = &r->op->window;
-    index_range ys = window_places(w->axis[0], r->y), xs = window_places(w->axis[1], x);
-    for (int64_t c = 0; c < r->out.cols; c++) out[c] = taps ? -INFINITY : 0;
-    for (int64_t c = 0; taps && c < r->out.cols; c++) taps[c] = tap_of(w, r->y, x, ys.first, xs.first);
+    index_range ys = window_places(w->axis[0], r->y);
+    real scale = R(r->op->scalar[0]), results[LONG_PIECE], taps[LONG_PIECE];
+    for (int x = 0; x < w->axis[1].small; x++) {
+        index_range xs = window_places(w->axis[1], x);
+        real first_tap = tap_of(w, r->y, x, ys.first, xs.first);
+        VECTORIZED for (int c = 0; c < count; c++) results[c] = takes_maximum ? -INFINITY : 0, taps[c] = first_tap;
+        for (int from_y = ys.first; from_y < ys.end; from_y++)
+            for (int from_x = xs.first; from_x < xs.end; from_x++) {
+                int64_t row = (r->image * w->axis[0].large + from_y) * w->axis[1].large + from_x;
+                const real *in = r->in.data + row * r->in.stride + first, tap = tap_of(w, r->y, x, from_y, from_x);
+                VECTORIZED for (int c = 0; c < count; c++) {
+                    if (takes_maximum)
+                        keep_larger(&results[c], &taps[c], in[c], tap);
+                    else
+                        results[c] += in[c];
+                }
+            }
+        int64_t place = (first_pixel + x) * r->out.stride + first;
+        VECTORIZED for (int c = 0; c < count; c++) {
+            r->out.data[place + c] = results[c] * scale;
+            if (takes_maximum) r->taps.data[place + c] = taps[c];
+        }
+    }
+}
+
+/* Each window that reaches the row, which is clear, adds to its pixels there. */
+FORMULA void spread_columns(const image_row *r, int64_t first_pixel, bool to_maximum, int64_t first, int count) {
+    const window *w = &r->op->window;
+    index_range ys = windows_holding(w->axis[0], r->y);
+    real scale = R(r->op->scalar[0]);
     for (int from_y = ys.first; from_y < ys.end; from_y++)
-        for (int from_x = xs.first; from_x < xs.end; from_x++) {
-            const real *in = row_of(r->in, (r->image * w->axis[0].large + from_y) * w->axis[1].large + from_x);
-            real tap = tap_of(w, r->y, x, from_y, from_x);
-            if (taps)
-                for (int64_t c = 0; c < r->out.cols; c++) keep_larger(&out[c], &taps[c], in[c], tap);
-            else
-                for (int64_t c = 0; c < r->out.cols; c++) out[c] += in[c];
+        for (int from_x = 0; from_x < w->axis[1].small; from_x++) {
+            int64_t place = ((r->image * w->axis[0].small + from_y) * w->axis[1].small + from_x) * r->in.stride + first;
+            const real *in = r->in.data + place, *taps = to_maximum ? r->taps.data + place : in;
+            index_range xs = window_places(w->axis[1], from_x);
+            for (int x = xs.first; x < xs.end; x++) {
+                real *out = r->out.data + (first_pixel + x) * r->out.stride + first,
+                     tap = tap_of(w, from_y, from_x, r->y, x);
+                VECTORIZED for (int c = 0; c < count; c++) {
+                    real term = in[c] * scale;
+                    out[c] += !to_maximum || taps[c] == tap ? term : 0;
+                }
+            }
         }
 }
 
-static void spread_pixel(const image_row *r, int x, real *out) {
-    const window *w = &r->op->window;
-    index_range ys = windows_holding(w->axis[0], r->y), xs = windows_holding(w->axis[1], x);
-    memset(out, 0, (size_t)r->out.cols * sizeof(real));
-    for (int from_y = ys.first; from_y < ys.end; from_y++)
-        for (int from_x = xs.first; from_x < xs.end; from_x++) {
-            int64_t row = (r->image * w->axis[0].small + from_y) * w->axis[1].small + from_x;
-            const real *in = row_of(r->in, row), *taps = row_of(r->taps, row), tap = tap_of(w, from_y, from_x, r->y, x);
-            for (int64_t c = 0; c < r->out.cols; c++) out[c] += !taps || taps[c] == tap ? in[c] : 0;
-        }
+/* The padding goes along, which leaves no scalar remainder. */
+static void pool_row(const image_row *r, span pixels) {
+    int64_t cols = round_up(r->out.cols, ROW_ALIGNMENT);
+    if (r->op->transposed) clear_block(block_of(r->out, pixels, (span){0, cols}));
+    if (r->op->transposed && r->taps.data) FOR_PIECES(cols, spread_columns, r, pixels.first, true);
+    if (r->op->transposed && !r->taps.data) FOR_PIECES(cols, spread_columns, r, pixels.first, false);
+    if (!r->op->transposed && r->taps.data) FOR_PIECES(cols, pool_columns, r, pixels.first, true);
+    if (!r->op->transposed && !r->taps.data) FOR_PIECES(cols, pool_columns, r, pixels.first, false);
 }
 
 static void shift_row(const image_row *r, const run_clock *clock, int64_t first) {
@@ -65,15 +95,10 @@ static void row_task(const void *context, int64_t task) {
                    matrix_of(work, o->transposed ? o->in[1] : o->out[1]),
                    task / height,
                    (int)(task % height)};
-    if (o->kind == OP_SHIFT) shift_row(&r, &work->run->clock, task * width);
-    for (int x = 0; o->kind == OP_POOL && x < width; x++) {
-        real *out = row_of(r.out, task * width + x);
-        if (o->transposed)
-            spread_pixel(&r, x, out);
-        else
-            pool_pixel(&r, x, out, row_of(r.taps, task * width + x));
-        for (int64_t c = 0; c < r.out.cols; c++) out[c] *= R(o->scalar[0]);
-    }
+    if (o->kind == OP_SHIFT)
+        shift_row(&r, &work->run->clock, task * width);
+    else
+        pool_row(&r, (span){task * width, width});
 }
 
 void run_window_op(const cpu_launch *work) {
