@@ -10,12 +10,28 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { SAMPLES = 7 };
+enum { SAMPLES = 7, WARM_ROUNDS = 3 };
 #define SECONDS_PER_SAMPLE 0.05
 
 static const char help[] =
-    "usage: wick-bench [--workloads FILE] [--precision P] [--device D] [--threads N] [--plan] [WORKLOAD...]\n"
-    "The precision defaults to bf16. --plan prints each step's launches on standard error.\n";
+    "usage: wick-bench [--workloads FILE] [--precision P] [--device D] [--threads N] [--seconds S] [--predict]\n"
+    "                  [--plan] [WORKLOAD...]\n"
+    "The precision defaults to bf16. After S seconds, by default 10, a workload takes no further samples. --predict\n"
+    "also times wick_predict on one sample. --plan prints each step's launches on standard error.\n";
+
+typedef struct {
+    wick_model_options options;
+    double seconds;
+    bool predicts, shows_plan;
+} settings;
+
+/* What the timed calls work on. */
+typedef struct {
+    wick_model *model;
+    wick_data *data;
+    int64_t batch;
+    wick_buffer sample, prediction;
+} subject;
 
 /* The time to the first step counts from when a CUDA context exists, as it does in a program that embeds wick. */
 static void make_context(const char *device) {
@@ -39,10 +55,12 @@ static double last_loss(wick_model *model) {
     return metrics.loss;
 }
 
-static double time_steps(wick_model *model, const wick_data *data, int64_t batch, int64_t steps) {
-    double start = seconds();
-    must(wick_fit(model, data, &(wick_fit_options){.steps = steps, .batch = batch}));
-    return (seconds() - start) / (double)steps;
+static void train(const subject *s, int64_t steps) {
+    must(wick_fit(s->model, s->data, &(wick_fit_options){.steps = steps, .batch = s->batch}));
+}
+
+static void predict(const subject *s, int64_t calls) {
+    for (int64_t i = 0; i < calls; i++) must(wick_predict(s->model, &s->sample, 1, &s->prediction, 1, WICK_RAW));
 }
 
 static int by_size(const void *a, const void *b) {
@@ -51,47 +69,75 @@ static int by_size(const void *a, const void *b) {
 
 static json_t *rounded(double number, double scale) { return json_measure(round(number * scale) / scale); }
 
-static json_t *measure(const workload *w, const wick_model_options *options, bool shows_plan) {
+/* The first rounds only settle the repeats in a sample, unless there is no time for more. */
+static double median_microseconds(void (*run)(const subject *, int64_t), const subject *s, double limit) {
+    double times[SAMPLES], deadline = seconds() + limit;
+    int64_t repeats = 1;
+    int count = -WARM_ROUNDS;
+    do {
+        double start = seconds();
+        run(s, repeats);
+        double each = times[count < 0 ? 0 : count] = (seconds() - start) / (double)repeats;
+        if (count < 0) repeats = (int64_t)fmax(1, SECONDS_PER_SAMPLE / each);
+    } while (++count < SAMPLES && seconds() < deadline);
+    if (count < 1) count = 1;
+    qsort(times, (size_t)count, sizeof *times, by_size);
+    return 1e6 * times[count / 2];
+}
+
+static double time_prediction(wick_model *model, wick_buffer sample, double limit) {
+    sample.shape.dims[0] = 1;
+    wick_shape shape;
+    must(wick_output_shape(model, &sample, 1, NULL, &shape));
+    int64_t size = 1;
+    for (int i = 0; i < shape.rank; i++) size *= shape.dims[i];
+    float *result = allocate(size, sizeof *result);
+    subject s = {model, .sample = sample, .prediction = {NULL, result, shape, .type = WICK_FLOAT32}};
+    double time = median_microseconds(predict, &s, limit);
+    free(result);
+    return time;
+}
+
+static json_t *measure(const workload *w, const settings *how) {
     wick_buffer first[2] = {w->arrays[0], w->arrays[1]};
     if (w->batch < first[0].shape.dims[0]) first[0].shape.dims[0] = first[1].shape.dims[0] = w->batch;
-    make_context(options->device);
+    make_context(how->options.device);
     wick_model *model;
     double start = seconds();
-    must(wick_model_new(&model, w->graph, options));
+    must(wick_model_new(&model, w->graph, &how->options));
     must(wick_set_optimizer(model, NULL, w->optimizer));
     must(wick_step(model, first, 2));
-    double first_loss = last_loss(model), setup = seconds() - start, times[SAMPLES];
+    double first_loss = last_loss(model), setup = seconds() - start;
 
     wick_data *host, *data;
     must(wick_data_wrap(&host, w->arrays, 2));
     must(wick_data_upload(&data, host, model));
-    int64_t steps = 2;
-    for (int i = 0; i < 3; i++) steps = (int64_t)fmax(2, SECONDS_PER_SAMPLE / time_steps(model, data, w->batch, steps));
-    for (int i = 0; i < SAMPLES; i++) times[i] = time_steps(model, data, w->batch, steps);
-    qsort(times, SAMPLES, sizeof *times, by_size);
+    double step = median_microseconds(train, &(subject){model, data, .batch = w->batch}, how->seconds);
 
     wick_model_info info;
     const char *plan;
     must(wick_get_info(model, &info));
     must(wick_describe_plan(model, w->batch, &plan));
-    if (shows_plan) fputs(plan, stderr);
+    if (how->shows_plan) fputs(plan, stderr);
     json_t *result =
         json_pack("{ss so so so so ss}", "precision", wick_precision_name(info.precision), "us_per_step",
-                  rounded(1e6 * times[SAMPLES / 2], 100), "setup_s", rounded(setup, 1e4), "first_loss",
-                  rounded(first_loss, 1e4), "last_loss", rounded(last_loss(model), 1e4), "device", info.device);
+                  rounded(step, 100), "setup_s", rounded(setup, 1e4), "first_loss", rounded(first_loss, 1e4),
+                  "last_loss", rounded(last_loss(model), 1e4), "device", info.device);
+    if (how->predicts)
+        json_object_set_new(result, "us_per_prediction", rounded(time_prediction(model, first[0], how->seconds), 1000));
     wick_data_free(host);
     wick_data_free(data);
     wick_model_free(model);
     return result;
 }
 
-static bool run_workload(const char *name, json_t *spec, const wick_model_options *options, bool shows_plan) {
+static bool run_workload(const char *name, json_t *spec, const settings *how) {
     workload w;
-    json_t *line =
-        json_pack("{ss ss ss}", "workload", name, "peer", "wick", "precision", wick_precision_name(options->precision));
-    bool known = workload_make(&w, spec, options->precision == WICK_BF16 ? WICK_BFLOAT16 : WICK_FLOAT32);
-    json_t *result = known ? measure(&w, options, shows_plan)
-                           : json_pack("{ss}", "error", "the family is none of mlp, cnn, resnet and gpt");
+    json_t *line = json_pack("{ss ss ss}", "workload", name, "peer", "wick", "precision",
+                             wick_precision_name(how->options.precision));
+    bool known = workload_make(&w, spec, how->options.precision == WICK_BF16 ? WICK_BFLOAT16 : WICK_FLOAT32);
+    json_t *result =
+        known ? measure(&w, how) : json_pack("{ss}", "error", "the family is none of mlp, cnn, resnet and gpt");
     json_object_update(line, result);
     json_decref(result);
     print_json(line);
@@ -100,38 +146,39 @@ static bool run_workload(const char *name, json_t *spec, const wick_model_option
 }
 
 /* In a process of its own, so that no workload starts with another's kernels loaded. */
-static bool run_apart(const char *name, json_t *spec, const wick_model_options *options, bool shows_plan) {
+static bool run_apart(const char *name, json_t *spec, const settings *how) {
     int status = 1;
     pid_t child = fork();
-    if (child == 0) _exit(!run_workload(name, spec, options, shows_plan));
+    if (child == 0) _exit(!run_workload(name, spec, how));
     return child > 0 && waitpid(child, &status, 0) == child && status == 0;
 }
 
 int main(int argc, char **argv) {
-    wick_model_options options = {.precision = WICK_BF16};
+    settings how = {{.precision = WICK_BF16}, .seconds = 10};
     const char *path = DEFAULT_WORKLOADS, *name;
     int64_t threads = 0;
-    bool wants_help = false, shows_plan = false, all_ran = true;
+    bool wants_help = false, all_ran = true;
     int count = parse_options(argc - 1, argv + 1,
                               (option[]){{"workloads", .text = &path},
-                                         {"precision", .precision = &options.precision},
-                                         {"device", .text = &options.device},
+                                         {"precision", .precision = &how.options.precision},
+                                         {"device", .text = &how.options.device},
                                          {"threads", .count = &threads},
-                                         {"plan", .flag = &shows_plan},
+                                         {"seconds", .real = &how.seconds},
+                                         {"predict", .flag = &how.predicts},
+                                         {"plan", .flag = &how.shows_plan},
                                          {"help", .flag = &wants_help},
                                          {0}});
     if (wants_help) return fputs(help, stdout) == EOF;
-    options.threads = threads > INT32_MAX ? INT32_MAX : (int32_t)threads;
+    how.options.threads = threads > INT32_MAX ? INT32_MAX : (int32_t)threads;
     json_error_t error;
     json_t *specs = json_load_file(path, JSON_REJECT_DUPLICATES, &error), *spec;
     if (!json_is_object(specs))
         quit(EXIT_FAILURE, "%s: %s", path, specs ? "expected an object of workloads" : error.text);
     for (int i = 1; i <= count; i++)
         if (!json_object_get(specs, argv[i])) quit(EXIT_USAGE, "%s has no workload '%s'", path, argv[i]);
-    for (int i = 1; i <= count; i++)
-        all_ran &= run_apart(argv[i], json_object_get(specs, argv[i]), &options, shows_plan);
+    for (int i = 1; i <= count; i++) all_ran &= run_apart(argv[i], json_object_get(specs, argv[i]), &how);
     if (!count)
-        json_object_foreach (specs, name, spec) all_ran &= run_apart(name, spec, &options, shows_plan);
+        json_object_foreach (specs, name, spec) all_ran &= run_apart(name, spec, &how);
     json_decref(specs);
     return !all_ran;
 }
