@@ -161,6 +161,42 @@ static wick_model *stepping(void) {
     return model;
 }
 
+/* The model only carries the result. */
+static wick_model *calculating(void) {
+    wick_model *model = model_with(REGRESSION, options);
+    wick_context *context;
+    wick_tensor *x, *image, *rows, *y, *wide, *many, *some, *total;
+    float values[] = {1, -2, 3, 0.5f};
+    INSIST(
+        wick_context_new(&context, &(wick_context_options){test_device, .threads = 1, .allocator = options.allocator}));
+    INSIST(wick_tensor_new(&x, context, WICK_SHAPE(2, 2), WICK_FLOAT32));
+    INSIST(wick_tensor_new(&y, context, WICK_SHAPE(2, 2), WICK_BFLOAT16));
+    INSIST(wick_tensor_new(&wide, context, WICK_SHAPE(2), WICK_FLOAT64));
+    INSIST(wick_tensor_new(&many, context, WICK_SHAPE(4099), WICK_FLOAT32));
+    INSIST(wick_tensor_new(&total, context, WICK_SHAPE(1), WICK_FLOAT32));
+    INSIST(wick_tensor_reshape(&image, x, WICK_SHAPE(2, 1, 1, 2)));
+    INSIST(wick_tensor_reshape(&rows, x, WICK_SHAPE(1, 2, 2)));
+    INSIST(wick_tensor_reshape(&some, x, WICK_SHAPE(2, 1, 2)));
+    INSIST(wick_tensor_write(x, values, sizeof values));
+    INSIST(wick_tensor_dense(y, NULL, x, x, NULL, WICK_TANH, 0));
+    INSIST(wick_tensor_dense_backward(x, NULL, wide, y, y, x, x, WICK_GELU, 0));
+    INSIST(wick_tensor_conv2d(image, image, image, wide, NULL));
+    INSIST(wick_tensor_attention(rows, rows, rows, rows, 1, NULL));
+    INSIST(wick_tensor_matmul(y, x, y, &(wick_matmul_options){true, true}));
+    INSIST(wick_tensor_matmul(some, some, rows, NULL));
+    INSIST(wick_tensor_layernorm(y, y, wide, NULL, 0));
+    INSIST(wick_tensor_max(total, x, WICK_ALL_AXES));
+    INSIST(wick_tensor_add(many, many, total));
+    INSIST(wick_tensor_mean(total, many, 0));
+    INSIST(wick_tensor_multiply(x, y, total));
+    INSIST(wick_tensor_read(x, values, sizeof values));
+    INSIST(wick_write_parameter(model, &(wick_buffer){"dense_1.weight", values, WICK_SHAPE(2)}));
+    wick_tensor *all[] = {x, image, rows, y, wide, many, some, total};
+    for (int i = 0; i < COUNT_OF(all); i++) wick_tensor_free(all[i]);
+    wick_context_free(context);
+    return model;
+}
+
 static wick_model *fitting(void) {
     wick_model *plain = model_with(REGRESSION, options), *model;
     batch b = random_batch(plain, 200, 0, 0);
@@ -253,7 +289,7 @@ static void fail_each_in_turn(wick_model *(*story)(void)) {
     free(wanted.at);
 }
 
-static wick_model *(*const stories[])(void) = {making, fitting, stepping, saving, writing, examining};
+static wick_model *(*const stories[])(void) = {making, fitting, stepping, saving, writing, examining, calculating};
 
 /* The C library also allocates for HDF5, which does not survive a failure. */
 static void let_the_host_fail(bool uses_hdf5) {

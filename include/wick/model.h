@@ -38,7 +38,8 @@ typedef struct wick_model_options {
      * free memory, else the CPU. */
     const char *device;
     wick_precision precision;
-    int32_t threads; /* on the CPU; 1 starts no thread; default: the processors available, at most 16 */
+    int32_t threads; /* on the CPU, and to gather streamed data; 1 starts none; default: the processors available, at
+                        most 16 */
     uint64_t seed;   /* for initial weights, dropout and shuffling */
     /* Allocates up front for this many samples, and refuses a larger training batch. Default: grows as needed. */
     int64_t max_batch;
@@ -55,6 +56,16 @@ WICK_API wick_status wick_model_new_sized(wick_model **model, const wick_graph *
 static inline wick_status wick_model_new(wick_model **model, const wick_graph *graph,
                                          const wick_model_options *options) {
     return wick_model_new_sized(model, graph, options, sizeof *options);
+}
+
+/* Makes a model that predicts, evaluates and generates with the very weights of `from`, so that each of many threads
+ * can have one. It has its own stream, threads and scratch memory, and the device, precision and debug switches of
+ * `from`. Until it is freed, calls that would change the weights are refused. The two may be freed in any order and on
+ * any threads; the stream and the allocator of `from` must last until both are. You own *model. */
+WICK_API wick_status wick_model_share_sized(wick_model **model, wick_model *from, const wick_model_options *options,
+                                            size_t size);
+static inline wick_status wick_model_share(wick_model **model, wick_model *from, const wick_model_options *options) {
+    return wick_model_share_sized(model, from, options, sizeof *options);
 }
 
 /* Bytes on a model's device. Each includes the weights. On a GPU, add a copy of the host buffers that a call is given,

@@ -144,17 +144,17 @@ wick_status wick_model_new_sized(wick_model **model, const wick_graph *graph, co
     return status;
 }
 
-void wick_model_free(wick_model *model) {
-    if (!model) return;
-    const struct attachment parts[] = {model->saving, model->streaming};
-    for (int i = 0; i < COUNT_OF(parts); i++)
-        if (parts[i].close) parts[i].close(parts[i].state);
+/* A lender lasts until its last borrower has gone too. */
+static void let_go(wick_model *model) {
+    if (!model || model->borrowers-- > 0) return;
     if (model->device) {
-        team_leave(model);
         model_drop_plans(model);
-        for (int s = 0; s < SPACE_COUNT; s++) model->device->calls->release(model->device, model->spaces[s].memory);
+        for (int s = 0; s < SPACE_COUNT; s++)
+            if (!model->lender || (s != SPACE_WEIGHTS && s != SPACE_PACKED))
+                model->device->calls->release(model->device, model->spaces[s].memory);
         model->device->calls->close(model->device);
     }
+    let_go(model->lender);
     for (int i = 0; model->parameter_names && model->parameter_names[i]; i++) free(model->parameter_names[i]);
     free(model->parameter_names);
     free(model->places);
@@ -163,6 +163,16 @@ void wick_model_free(wick_model *model) {
     free(model->plan_text);
     wick_graph_free(model->graph);
     free(model);
+}
+
+void wick_model_free(wick_model *model) {
+    if (!model) return;
+    const struct attachment parts[] = {model->saving, model->streaming};
+    for (int i = 0; i < COUNT_OF(parts); i++)
+        if (parts[i].close) parts[i].close(parts[i].state);
+    team_leave(model);
+    if (model->borrowers) model->device->calls->wait(model->device, &(bool){false});
+    let_go(model);
 }
 
 wick_status wick_get_info_sized(const wick_model *model, wick_model_info *info, size_t size) {

@@ -4,6 +4,7 @@
 #include "device/device.h"
 #include "graph/graph.h"
 
+#include <stdatomic.h>
 #include <wick/wick.h>
 
 enum { MAX_VARIABLE_DIMENSIONS = 16, PLAN_CACHE_SIZE = 64, DEFAULT_BATCH = 32 };
@@ -96,6 +97,8 @@ struct wick_model {
     uint64_t plan_uses;
     char *plan_text;
     struct team team;
+    wick_model *lender;   /* whose weights these are; NULL: its own */
+    atomic_int borrowers; /* less one once it has been freed, so whoever takes it below 0 frees it for good */
     /* Parts that outlive a call. wick_model_free closes them first. */
     struct attachment {
         void *state;
@@ -165,6 +168,10 @@ wick_status model_settle(wick_model *model, bool has_waited);
 wick_metrics metrics_of(tally sums);
 wick_status model_read_tally(wick_model *model, tally_slot slot, tally *sums);
 wick_status model_clear_tally(wick_model *model, tally_slot slot);
+
+/* sharing.c. Shared weights stay as they are. */
+wick_status check_weights_may_change(const wick_model *model);
+wick_status check_plan_may_run(const wick_model *model, const plan *pl);
 
 /* step.c */
 wick_status check_can_accumulate(const wick_model *model);

@@ -70,7 +70,10 @@ static wick_status grow_for_every_call(wick_model *model, int64_t batch, space_s
 
 wick_status model_reserve(wick_model *model) {
     space_sizes sizes = {0};
-    if (model->options.max_batch) TRY(grow_for_every_call(model, model->options.max_batch, &sizes));
+    int64_t batch = model->options.max_batch;
+    if (batch)
+        TRY(model->lender ? grow_for(model, usual_prediction(model, batch), &sizes)
+                          : grow_for_every_call(model, batch, &sizes));
     for (space s = 0; s < SPACE_COUNT; s++) TRY(space_reserve(model, s, sizes.bytes[s]));
     return WICK_OK;
 }

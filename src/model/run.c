@@ -103,6 +103,7 @@ static wick_status run_in_team(wick_model *model, const compiled *c, run_context
 
 wick_status model_run(wick_model *model, const compiled *c, call *arguments, int64_t steps) {
     const request *r = &c->request;
+    TRY(check_plan_may_run(model, &c->plan));
     TRY(space_reserve(model, SPACE_CACHE, c->cache_bytes));
     TRY(space_reserve(model, SPACE_TOTALS, c->totals_bytes));
     TRY(spaces_reserve_for(model, &c->plan, c->tape_bytes));
@@ -123,6 +124,7 @@ wick_status model_run(wick_model *model, const compiled *c, call *arguments, int
 wick_status model_run_program(wick_model *model, program *p, binding *bindings, int count) {
     plan once;
     wick_status status = plan_build(&once, p, &model->device->target);
+    if (!status) status = check_plan_may_run(model, &once);
     if (!status) status = spaces_reserve_for(model, &once, 0);
     if (!status)
         status = run_plan(model, &once,

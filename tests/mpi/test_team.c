@@ -7,15 +7,15 @@ static int rank, ranks;
 
 /* Two losses that count different labels, and every kind of random draw. */
 static const char *const descriptions[] = {JSON({"input" : [5], "layers" : [ {"type" : "dense", "units" : 12}, {"type" : "tanh"}, {"type" : "dropout", "rate" : 0.3, "name" : "kept"},
-          {"type" : "noise", "name" : "noise"}, {"type" : "add", "from" : [ "kept", "noise" ]},
+          {"type" : "normal", "name" : "noise"}, {"type" : "add", "from" : [ "kept", "noise" ]},
           {"type" : "dense", "units" : 3, "name" : "scores"}, {"type" : "labels", "name" : "y"},
           {"type" : "cross_entropy", "ignore" : 2, "from" : [ "scores", "y" ]},
           {"type" : "cross_entropy", "ignore" : 0, "smoothing" : 0.1, "from" : [ "scores", "y" ]} ],
           "train" : {"lr" : 0.01, "clip_norm" : 0.5, "average_decay" : 0.9}}),
-                               JSON({"input" : [ 6, 6, 2 ], "layers" : [ {"type" : "augment", "shift" : 1, "flip" : true}, {"type" : "conv2d", "filters" : 8, "kernel" : 3}, {"type" : "relu"},
+                               JSON({"input" : [ 6, 6, 2 ], "layers" : [ {"type" : "random_crop", "padding" : 1}, {"type" : "random_flip"}, {"type" : "conv2d", "filters" : 8, "kernel" : 3}, {"type" : "relu"},
           {"type" : "maxpool", "size" : 2}, {"type" : "dropout"}, {"type" : "flatten"}, {"type" : "dense", "units" : 3} ], "loss" : "cross_entropy",
           "train" : {"optimizer" : "muon", "lr" : 0.01}}),
-                                                                   JSON({"context" : 4, "layers" : [ {"type" : "embedding", "vocabulary" : 3, "width" : 16, "name" : "tokens"},
+                                                                    JSON({"context" : 4, "layers" : [ {"type" : "embedding", "vocabulary" : 3, "width" : 16, "name" : "tokens"},
           {"type" : "transformer", "heads" : 2, "causal" : true, "dropout" : 0.2},
           {"type" : "dense", "units" : 3, "bias" : false, "share" : "tokens"} ], "loss" : "cross_entropy", "train" : {"optimizer" : "sgd", "lr" : 0.01}})};
 
