@@ -1,9 +1,11 @@
 #include "graph/backward.h"
 
+#include "core/callee.h"
 #include "core/error.h"
 #include "graph/slopes.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 wick_status backward_begin(backward_walk *walk, program *p) {
     *walk = (backward_walk){.program = p, .value_count = p->values.count, .op_count = p->ops.count};
@@ -231,6 +233,52 @@ static void back_through_columns(backward_walk *walk, const op *o, value_id grad
     }
 }
 
+/* An op has too few outputs for the gradients of all operands, so there may be two calls. */
+static void back_through_call(backward_walk *walk, const op *o, value_id gradient) {
+    program *p = walk->program;
+    for (int operand = 0; operand < CALL_OPERANDS;) {
+        op back = {OP_CALL, .index = o->index, .scalar = {o->scalar[0], o->scalar[1]}, .callee = o->callee->backward};
+        value_id owners[OP_OUTPUTS];
+        int count = 0;
+        memcpy(back.in, o->in, sizeof back.in);
+        back.in[CALL_RESULT] = o->out[0];
+        back.in[CALL_GRADIENT] = gradient;
+        for (; operand < CALL_OPERANDS && count < OP_OUTPUTS; operand++) {
+            if (!wants(walk, o->in[operand])) continue;
+            back.variant |= 1 << operand;
+            owners[count] = o->in[operand];
+            back.out[count++] = program_keep_exact(p, program_value_like(p, o->in[operand]));
+        }
+        if (count) program_emit(p, back);
+        for (int i = 0; i < count; i++) backward_add(walk, owners[i], back.out[i]);
+    }
+}
+
+static const callee given_slope = {"given slope"};
+
+enum { GIVEN_X, GIVEN_RESULT, GIVEN_OPERAND };
+
+void backward_give_slope(program *p, value_id result, value_id x, function f, value_id operand, const double *scalars) {
+    program_emit(p, (op){OP_CALL,
+                         {[GIVEN_X] = x, [GIVEN_RESULT] = result, [GIVEN_OPERAND] = operand},
+                         {program_value_like(p, x)},
+                         (int)f,
+                         .scalar = {scalars[0], scalars[1]},
+                         .callee = &given_slope});
+}
+
+static bool gives_wanted_slope(const backward_walk *walk, const op *o) {
+    return o->callee == &given_slope && wants(walk, o->in[GIVEN_X]);
+}
+
+static void back_by_given_slope(backward_walk *walk, const op *o) {
+    value_id gradient = walk->of[o->in[GIVEN_RESULT]].sum;
+    if (gradient)
+        backward_add(walk, o->in[GIVEN_X],
+                     program_map_with(walk->program, (function)o->variant, gradient, o->in[GIVEN_OPERAND], o->scalar[0],
+                                      o->scalar[1]));
+}
+
 static void back_through(backward_walk *walk, const op *o, value_id gradient) {
     program *p = walk->program;
     value_id a = o->in[0], b = o->in[1];
@@ -266,6 +314,7 @@ static void back_through(backward_walk *walk, const op *o, value_id gradient) {
                      program_emit(p, (op){OP_SOFTMAX_SLOPE, {gradient, o->out[0]}, .out = {program_value_like(p, a)}}));
         break;
     case OP_PRODUCT: back_through_product(walk, o, gradient); break;
+    case OP_CALL: back_through_call(walk, o, gradient); break;
     case OP_RESHAPE: backward_add(walk, a, program_reshape(p, gradient, rows, cols)); break;
     default: break;
     }
@@ -283,6 +332,7 @@ void backward_run(backward_walk *walk) {
     for (int index = 0; index < walk->op_count; index++) {
         const op *o = &p->ops.items[index];
         for (int i = 0; i < OP_OUTPUTS && reads_wanted(walk, o); i++) backward_want(walk, o->out[i]);
+        if (gives_wanted_slope(walk, o)) backward_want(walk, o->in[GIVEN_RESULT]);
     }
     for (int index = walk->op_count - 1; index >= 0 && !p->failed; index--) {
         op o = p->ops.items[index]; /* a copy: the list grows meanwhile */
@@ -291,6 +341,8 @@ void backward_run(backward_walk *walk) {
             struct value_gradient rows = walk->of[o.out[1]];
             if (rows.loss_weight != 0) back_through_loss(walk, &o, 0, rows.loss_weight);
             if (rows.sum) back_through_loss(walk, &o, rows.sum, 1);
+        } else if (gives_wanted_slope(walk, &o)) {
+            back_by_given_slope(walk, &o);
         } else if (walk->of[o.out[0]].sum) {
             back_through(walk, &o, walk->of[o.out[0]].sum);
         }

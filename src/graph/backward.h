@@ -31,6 +31,10 @@ static inline void backward_add_loss(backward_walk *walk, value_id rows, double 
     walk->of[rows].loss_weight += weight;
 }
 
+/* Tells later walks that x gains f(the gradient of `result`, [operand], scalars). For that to be all that it gains from
+ * there, `result` has to be computed from a detached x. The op that holds this note is dead, so no plan has it. */
+void backward_give_slope(program *p, value_id result, value_id x, function f, value_id operand, const double *scalars);
+
 /* Afterwards `terms` holds the gradients of the wanted weights, and of[x].sum that of any other wanted x, or 0 where
  * nothing depends on it. */
 void backward_run(backward_walk *walk);

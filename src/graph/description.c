@@ -1,5 +1,6 @@
 #include "graph/description.h"
 
+#include "custom/registry.h"
 #include "graph/json_text.h"
 #include "layers/blocks.h"
 #include "optim/optimizer.h"
@@ -12,6 +13,33 @@ static const field recipe_fields[] = {{FIELD(recipe, batch, FIELD_INTEGER), 0, I
                                       {FIELD(recipe, epochs, FIELD_INTEGER), 0, INT32_MAX},
                                       {FIELD(recipe, steps, FIELD_INTEGER), 0, 0x1p53},
                                       {0}};
+
+static const char *const common_keys[] = {"type", "name", "from", "share", "detach", "trail", "loss_weight", NULL};
+
+static bool is_among(const char *name, const char *const *names) {
+    while (*names && strcmp(*names, name) != 0) names++;
+    return *names != NULL;
+}
+
+bool is_common_key(const char *name) { return is_among(name, common_keys); }
+
+bool is_built_in_type(const char *name) {
+    for (const block_type *block = block_types; block->name; block++)
+        if (!strcmp(name, block->name)) return true;
+    return is_among(name, layer_names) || is_among(name, (const char *const[]){"repeat", "residual", NULL});
+}
+
+/* One of `types`, which have these names, or one that the program has registered. */
+static wick_status read_type(const json_t *name, const char *const *names, const layer_type *const *types,
+                             const layer_type **type) {
+    int index;
+    *type = registry_find(json_string_value(name));
+    if (*type) return WICK_OK;
+    wick_status status = json_choice(name, names, &index);
+    if (!status) *type = types[index];
+    bool lacks_hint = status && json_is_string(name) && !strchr(wick_error(), '?');
+    return lacks_hint ? FAIL(status, "%s; a program's own types have to be registered first", wick_error()) : status;
+}
 
 static wick_node last_node(const wick_graph *graph) { return (wick_node){graph->nodes.count}; }
 
@@ -32,7 +60,6 @@ static wick_status read_node_names(const wick_graph *graph, const json_t *names,
 
 static wick_status add_layer_from(wick_graph *graph, const layer_type *type, json_t *entry, wick_node previous,
                                   void *config) {
-    static const char *const common_keys[] = {"type", "name", "from", "share", "detach", "trail", "loss_weight", NULL};
     fields_set_fallbacks(type->fields, config);
     TRY(fields_from_json(type->fields, entry, common_keys, config));
     json_t *name = json_object_get(entry, "name"), *from = json_object_get(entry, "from"),
@@ -58,11 +85,10 @@ static wick_status add_layer_from(wick_graph *graph, const layer_type *type, jso
 }
 
 static wick_status read_single_layer(wick_graph *graph, json_t *entry, wick_node previous) {
-    int index;
+    const layer_type *type;
     if (!json_is_object(entry)) return REFUSE("expected an object such as {\"type\": \"relu\"}");
-    wick_status status = json_choice(json_object_get(entry, "type"), layer_names, &index);
+    wick_status status = read_type(json_object_get(entry, "type"), layer_names, layer_types, &type);
     if (status) return FAIL_WITHIN(status, "type");
-    const layer_type *type = layer_types[index];
     void *config = calloc(1, type->config_size + 1);
     if (!config) return NO_MEMORY();
     status = add_layer_from(graph, type, entry, previous, config);
@@ -142,18 +168,19 @@ static wick_status read_layers(wick_graph *graph, json_t *layers, const char *ke
 /* "loss": NAME compares the last layer with a new input named "y". */
 static wick_status read_loss(wick_graph *graph, json_t *name) {
     const char *names[MAX_LOSSES + 1] = {0};
-    const layer_type *types[MAX_LOSSES];
-    int count = 0, index;
+    const layer_type *types[MAX_LOSSES], *type;
+    int count = 0;
     for (int i = 0; layer_names[i]; i++) {
         if (layer_types[i]->role != ROLE_LOSS) continue;
         types[count] = layer_types[i];
         names[count++] = layer_names[i];
     }
-    TRY(json_choice(name, names, &index));
+    TRY(read_type(name, names, types, &type));
+    if (type->role != ROLE_LOSS) return REFUSE("'%s' is no loss", type->name);
     if (!graph->nodes.count) return REFUSE("there are no layers");
     wick_node prediction = last_node(graph);
     const char *predicted = node_at(graph, prediction.id - 1)->name;
-    if (types[index]->label_inputs)
+    if (type->label_inputs)
         wick_labels(graph, "y");
     else
         wick_input(graph, "y", node_at(graph, prediction.id - 1)->shape);

@@ -20,6 +20,7 @@ wick_graph *wick_graph_new(void) {
 }
 
 static void node_free(node *n) {
+    if (n->memo) n->type->forget(n->memo);
     free(n->config);
     free(n->name);
     free(n->inputs);
@@ -313,6 +314,19 @@ int64_t node_label_limit(const wick_graph *graph, const node *n) {
     if (reads_scores(n->type)) return shape_last(&node_at(graph, n->inputs[0])->shape);
     if (n->type->takes_lengths) return node_at(graph, n->inputs[n->input_count - 2])->shape.dims[0];
     return graph->parameters.items[n->first_parameter].shape.dims[0];
+}
+
+const node *graph_find_means(const wick_graph *graph, bool on_gpu, layer_means means) {
+    FOR_EACH (n, graph->nodes)
+        if ((on_gpu ? n->type->on_gpu : n->type->on_cpu) == means) return n;
+    return NULL;
+}
+
+wick_status graph_check_device(const wick_graph *graph, bool on_gpu) {
+    const node *n = graph_find_means(graph, on_gpu, NOT_AT_ALL);
+    if (!n) return WICK_OK;
+    return REFUSE("layer '%s' cannot run on %s, since its type '%s' was registered without code for that", n->name,
+                  on_gpu ? "a GPU" : "the CPU", n->type->name);
 }
 
 void graph_mark_ancestors(const wick_graph *graph, bool *marked) {

@@ -54,7 +54,11 @@ typedef struct {
     wick_shape shape; /* of the output */
     int node;
     token_cache *cache; /* NULL: the sample is a whole sequence */
+    const wick_graph *graph;
 } layer_call;
+
+/* How a layer runs on a kind of device. All but the first are for users' layers. */
+typedef enum { BY_OPS, BY_CALLBACKS, BY_KERNELS, NOT_AT_ALL } layer_means;
 
 typedef enum { ROLE_LAYER, ROLE_INPUT, ROLE_LABELS, ROLE_LOSS } layer_role;
 
@@ -69,12 +73,14 @@ struct layer_type {
     int variant;         /* for layers that share their functions */
     bool has_a_kink;     /* its slope jumps, so that rounding can change a gradient by much */
     bool has_derivative; /* wick_derivative may pass through it */
+    layer_means on_cpu, on_gpu;
     /* Refuses a node for what lies before it in the graph. May be NULL. */
     wick_status (*check_inputs)(const wick_graph *graph, const int *inputs);
     wick_status (*infer)(const layer_query *query, wick_shape *output);
     /* Returns how many it filled in. NULL: the layer has none. */
     int (*declare)(const layer_query *query, parameter *parameters);
     value_id (*lower)(const layer_call *call);
+    void (*forget)(void *memo); /* frees a node's; may be NULL */
 };
 
 /* How a node uses another's parameters. */
@@ -97,6 +103,7 @@ typedef struct {
     int first_parameter, parameter_count;
     double loss_weight;
     bool is_read;
+    void *memo; /* what lowering keeps for as long as the graph lasts; a copy of the graph starts without */
 } node;
 
 /* What a description's "train" says. */
@@ -153,6 +160,11 @@ wick_status graph_seal(wick_graph **copy, const wick_graph *graph);
 int node_labels(const wick_graph *graph, const node *n);
 /* The classes, the vocabulary or the positions that a reader of labels has; WICK_VARIABLE: that depends on the call. */
 int64_t node_label_limit(const wick_graph *graph, const node *n);
+
+/* The first node that runs by these means, or NULL. */
+const node *graph_find_means(const wick_graph *graph, bool on_gpu, layer_means means);
+/* Refuses a graph with a layer that has no code for the device. */
+wick_status graph_check_device(const wick_graph *graph, bool on_gpu);
 
 /* Marks everything that the marked nodes depend on. */
 void graph_mark_ancestors(const wick_graph *graph, bool *marked);

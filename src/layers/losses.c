@@ -19,6 +19,12 @@ wick_status check_sample_weights(const wick_shape *weights, const wick_shape *lo
     return REFUSE("its sample weights are %s, but must be [1] or %s", SHAPE_TEXT(*weights), SHAPE_TEXT(*loss));
 }
 
+wick_status infer_compared(const layer_query *query, wick_shape *output) {
+    TRY(infer_same_shape(&(layer_query){.inputs = query->inputs, .input_count = 2}, output));
+    *output = loss_shape(output);
+    return query->input_count > SAMPLE_WEIGHTS ? check_sample_weights(&query->inputs[SAMPLE_WEIGHTS], output) : WICK_OK;
+}
+
 value_id weigh_samples(const layer_call *call, value_id losses) {
     program *p = call->program;
     int64_t given = shape_size(&call->query.inputs[SAMPLE_WEIGHTS]), wanted = shape_size(&call->shape);

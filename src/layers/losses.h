@@ -7,6 +7,8 @@ enum { SAMPLE_WEIGHTS = 2 };
 
 /* The shape rule of scores with one label for each vector. */
 wick_status infer_labelled(const layer_query *query, wick_shape *output);
+/* The shape rule of a prediction and a target that are compared value by value. */
+wick_status infer_compared(const layer_query *query, wick_shape *output);
 /* They must be one number for each sample, or for each of its vectors. */
 wick_status check_sample_weights(const wick_shape *weights, const wick_shape *loss);
 

@@ -10,12 +10,6 @@ typedef struct {
 
 static const field huber_fields[] = {{FIELD(point_config, delta, FIELD_NUMBER), FLT_MIN, FLT_MAX, .fallback = 1}, {0}};
 
-static wick_status infer(const layer_query *query, wick_shape *output) {
-    TRY(infer_same_shape(&(layer_query){.inputs = query->inputs, .input_count = 2}, output));
-    *output = loss_shape(output);
-    return query->input_count > SAMPLE_WEIGHTS ? check_sample_weights(&query->inputs[SAMPLE_WEIGHTS], output) : WICK_OK;
-}
-
 static value_id lower(const layer_call *call) {
     value_id losses = program_keep_exact(call->program, new_output(call));
     program_emit(call->program, (op){OP_POINT_LOSS,
@@ -49,7 +43,7 @@ static wick_node add(wick_graph *graph, const layer_type *type, wick_node predic
                                      .config_size = sizeof(point_config),                    \
                                      .variant = (kind),                                      \
                                      .has_a_kink = (kind) == LOSS_ABSOLUTE_ERROR,            \
-                                     .infer = infer,                                         \
+                                     .infer = infer_compared,                                \
                                      .lower = lower};                                        \
     wick_node wick_##name##_sized(wick_graph *graph, wick_node prediction, wick_node target, \
                                   const wick_loss_options *options, size_t size) {           \

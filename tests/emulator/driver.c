@@ -200,6 +200,17 @@ CUresult cuGraphExecDestroy(CUgraphExec executable) {
     return CUDA_SUCCESS;
 }
 
+/* Code that was compiled for a GPU cannot run here. */
+#define UNSUPPORTED(declaration) \
+    CUresult declaration { return CUDA_ERROR_NOT_SUPPORTED; }
+
+UNSUPPORTED(cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned count, CUjit_option *options,
+                               void **values))
+UNSUPPORTED(cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name))
+UNSUPPORTED(cuModuleUnload(CUmodule module))
+UNSUPPORTED(cuOccupancyMaxPotentialBlockSize(int *blocks, int *threads, CUfunction function,
+                                             CUoccupancyB2DSize shared_for, size_t shared_bytes, int most_threads))
+
 cudaError_t cudaGetFuncBySymbol(cudaFunction_t *function, const void *symbol) {
     *function = (cudaFunction_t)symbol;
     return cudaSuccess;

@@ -71,6 +71,8 @@ wick_status conveyor_send(cuda_device *d, conveyor *c, const parcel *parts, int 
 wick_status find_kernel(cuda_device *d, const void *symbol, CUfunction *function);
 wick_status launch_kernel(cuda_device *d, kernel_call *call, bool early);
 void prepare_call(const cuda_device *d, const plan *pl, const launch *l, const run_context *run, kernel_call *call);
+/* Whether it is wick's own, or a callee's kernel. Such a launch can be replayed, and the next may start early. */
+bool is_one_kernel(const plan *pl, const launch *l);
 wick_status launch_one(cuda_device *d, const plan *pl, const launch *l, const run_context *run, bool early);
 wick_status run_plan(cuda_device *d, const plan *pl, const run_context *context, int64_t steps);
 

@@ -19,7 +19,8 @@
     X(cuFuncSetAttribute) X(cuFuncGetAttribute) X(cuLaunchKernelEx) X(cuGraphCreate) X(cuGraphDestroy) \
     X(cuGraphAddKernelNode) X(cuGraphAddDependencies_v2) X(cuGraphInstantiate) X(cuGraphLaunch) \
     X(cuGraphExecDestroy) X(cuStreamWaitEvent) X(cuMemGetInfo) X(cuDeviceTotalMem) X(cuMemPoolGetAttribute) \
-    X(cuMemPoolTrimTo) X(cuStreamCreateWithPriority) X(cuEventElapsedTime)
+    X(cuMemPoolTrimTo) X(cuStreamCreateWithPriority) X(cuEventElapsedTime) X(cuModuleLoadDataEx) \
+    X(cuModuleGetFunction) X(cuModuleUnload) X(cuOccupancyMaxPotentialBlockSize)
 /* clang-format on */
 
 /* A member for a function of a library that is opened at run time. The name is expanded first, as the header maps
@@ -71,5 +72,14 @@ wick_status enter_context(CUcontext context, visit *v);
 /* Also after a failure to enter. Returns the status that it is given. */
 wick_status leave(visit *v, wick_status status);
 wick_status check_not_capturing(CUstream stream);
+
+/* Lets a kernel have as much dynamic shared memory as a block can, and says how much that is. */
+static inline wick_status allow_all_shared_memory(CUfunction function, CUdevice handle, int *bytes) {
+    int fixed = 0;
+    TRY(CUDA(cuFuncGetAttribute, &fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function));
+    TRY(CUDA(cuDeviceGetAttribute, bytes, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, handle));
+    *bytes -= fixed;
+    return CUDA(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, *bytes);
+}
 
 static inline CUdeviceptr device_address(const void *pointer) { return (CUdeviceptr)(uintptr_t)pointer; }

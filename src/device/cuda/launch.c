@@ -1,5 +1,6 @@
 /* Running a plan straight from its list of launches. */
 #include "device/cuda/backend.h"
+#include "device/cuda/users_kernel.h"
 
 #include <cuda_runtime_api.h>
 #include <nvtx3/nvToolsExt.h>
@@ -14,10 +15,7 @@ wick_status find_kernel(cuda_device *d, const void *symbol, CUfunction *function
     if (error)
         return FAIL(error == cudaErrorMemoryAllocation ? WICK_OUT_OF_MEMORY : WICK_DEVICE_ERROR,
                     "cannot load wick's kernels on %s: %s", d->base.name, cudaGetErrorString(error));
-    int fixed = 0, most = 0;
-    TRY(CUDA(cuFuncGetAttribute, &fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, *function));
-    TRY(CUDA(cuDeviceGetAttribute, &most, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, d->gpu.handle));
-    TRY(CUDA(cuFuncSetAttribute, *function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most - fixed));
+    TRY(allow_all_shared_memory(*function, d->gpu.handle, &(int){0}));
     /* Kernels can share a multiprocessor, as early launch needs, only if they split its memory alike. */
     TRY(CUDA(cuFuncSetAttribute, *function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
              CU_SHAREDMEM_CARVEOUT_MAX_SHARED));
@@ -50,19 +48,44 @@ void prepare_call(const cuda_device *d, const plan *pl, const launch *l, const r
                                 .releases_at_once = plan_can_release_at_once(pl, l)};
 }
 
-wick_status launch_one(cuda_device *d, const plan *pl, const launch *l, const run_context *run, bool early) {
+bool is_one_kernel(const plan *pl, const launch *l) {
+    return launch_is_own_kernel(l) || (l->kind == LAUNCH_CALL && launch_op(pl, l)->callee->prepare);
+}
+
+static wick_status launch_callee(cuda_device *d, const plan *pl, const op *o, const run_context *run) {
+    if (!o->callee->prepare) return o->callee->call(&pl->program, o, run, d->stream);
+    callee_kernel ready;
+    TRY(o->callee->prepare(&pl->program, o, run, d->base.ordinal, &ready));
+    wick_status status = users_kernel_launch(ready.kernel, &ready.launch, (void *[]){ready.argument}, d->stream);
+    return status ? FAIL_WITHIN(status, "layer '%s'", o->callee->name) : WICK_OK;
+}
+
+static wick_status queue_launch(cuda_device *d, const plan *pl, const launch *l, const run_context *run, bool early) {
     if (l->kind == LAUNCH_LIBRARY) return library_multiply(d, pl, launch_op(pl, l), run);
-    if (l->kind == LAUNCH_CALL) return launch_op(pl, l)->callee->call(&pl->program, launch_op(pl, l), run, d->stream);
+    if (l->kind == LAUNCH_CALL) return launch_callee(d, pl, launch_op(pl, l), run);
     kernel_call call;
     prepare_call(d, pl, l, run, &call);
     return launch_kernel(d, &call, early);
+}
+
+/* A product may come after the ops that load its input. A call's name is that of its layer. */
+static const char *launch_name(const plan *pl, const launch *l) {
+    return l->kind == LAUNCH_CHAIN ? "chain" : l->kind == LAUNCH_PRODUCT ? "product" : op_name(launch_op(pl, l));
+}
+
+/* NVTX is all in its header, and does nothing unless a profiler is attached. */
+wick_status launch_one(cuda_device *d, const plan *pl, const launch *l, const run_context *run, bool early) {
+    nvtxRangePushA(launch_name(pl, l));
+    wick_status status = queue_launch(d, pl, l, run, early);
+    nvtxRangePop();
+    return status;
 }
 
 /* Only a kernel that follows one of ours starts early: we do not know what others write. */
 static wick_status launch_step(cuda_device *d, const plan *pl, const run_context *run, bool *follows_ours) {
     FOR_EACH (l, pl->launches) {
         TRY(launch_one(d, pl, l, run, *follows_ours));
-        *follows_ours = launch_is_own_kernel(l);
+        *follows_ours = is_one_kernel(pl, l);
     }
     return WICK_OK;
 }
@@ -84,7 +107,6 @@ static wick_status queue_steps(cuda_device *d, const plan *pl, const run_context
     return unstage_bindings(d, context, staged);
 }
 
-/* NVTX is all in its header, and does nothing unless a profiler is attached. */
 wick_status run_plan(cuda_device *d, const plan *pl, const run_context *context, int64_t steps) {
     nvtxRangePushA(pl->program.summary.is_step ? "wick: training steps" : "wick: a pass without an update");
     wick_status status = queue_steps(d, pl, context, steps);

@@ -1,6 +1,7 @@
 /* Steps as CUDA graphs. They are built node by node, since during a capture a device-wide wait in any of the host's
  * threads would fail. */
 #include "device/cuda/backend.h"
+#include "device/cuda/users_kernel.h"
 
 #include <string.h>
 
@@ -10,7 +11,7 @@ enum { NODES_PER_GRAPH = 192, MAX_STEPS_PER_GRAPH = 64, SIZE_RATIO = 8, WORTH_A_
 /* A plan that calls the library is long enough for the host to keep ahead of it. */
 static bool can_replay(const cuda_device *d, const plan *pl) {
     FOR_EACH (l, pl->launches)
-        if (!launch_is_own_kernel(l)) return false;
+        if (!is_one_kernel(pl, l)) return false;
     return d->replays && pl->launches.count;
 }
 
@@ -58,32 +59,55 @@ static replay *look_up(cuda_device *d, const plan *pl, const run_context *run, i
     return r;
 }
 
+static wick_status add_own_node(cuda_device *d, const plan *pl, const launch *l, const run_context *run, int steps_left,
+                                CUgraph graph, CUgraphNode *added) {
+    kernel_call call;
+    prepare_call(d, pl, l, run, &call);
+    call.args.run.replayed = true;
+    call.args.run.timeline = timeline_for(d, pl, steps_left, (int)(l - pl->launches.items));
+    CUDA_KERNEL_NODE_PARAMS node = {NULL,
+                                    (unsigned)call.blocks,
+                                    1,
+                                    1,
+                                    (unsigned)call.threads,
+                                    1,
+                                    1,
+                                    (unsigned)call.kernel.shared_bytes,
+                                    .kernelParams = (void *[]){&call.args}};
+    TRY(find_kernel(d, call.kernel.symbol, &node.func));
+    return CUDA(cuGraphAddKernelNode, added, graph, NULL, 0, &node);
+}
+
+static wick_status add_callees_node(cuda_device *d, const plan *pl, const op *o, const run_context *run, CUgraph graph,
+                                    CUgraphNode *added) {
+    callee_kernel ready;
+    TRY(o->callee->prepare(&pl->program, o, run, d->base.ordinal, &ready));
+    const int32_t *grid = ready.launch.grid, *block = ready.launch.block;
+    CUDA_KERNEL_NODE_PARAMS node = {ready.kernel->function,
+                                    grid[0],
+                                    grid[1],
+                                    grid[2],
+                                    block[0],
+                                    block[1],
+                                    block[2],
+                                    (unsigned)ready.launch.shared_bytes,
+                                    .kernelParams = (void *[]){ready.argument}};
+    return CUDA(cuGraphAddKernelNode, added, graph, NULL, 0, &node);
+}
+
 static wick_status add_nodes(cuda_device *d, const replay *r, CUgraph graph) {
-    CUgraphEdgeData edge = {0};
-    if (d->launches_early)
-        edge = (CUgraphEdgeData){.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
-                                 .type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC};
+    const CUgraphEdgeData in_turn = {0}, early = {.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
+                                                  .type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC};
     CUgraphNode previous = NULL, added;
     run_context run = r->context;
     for (int step = 0; step < r->steps; step++)
         FOR_EACH (l, r->plan->launches) {
-            kernel_call call;
+            bool is_own = launch_is_own_kernel(l);
             run.clock = clock_after((run_clock){0}, run.order, (uint64_t)step);
-            prepare_call(d, r->plan, l, &run, &call);
-            call.args.run.replayed = true;
-            call.args.run.timeline = timeline_for(d, r->plan, r->steps - 1 - step, (int)(l - r->plan->launches.items));
-            CUDA_KERNEL_NODE_PARAMS node = {NULL,
-                                            (unsigned)call.blocks,
-                                            1,
-                                            1,
-                                            (unsigned)call.threads,
-                                            1,
-                                            1,
-                                            (unsigned)call.kernel.shared_bytes,
-                                            .kernelParams = (void *[]){&call.args}};
-            TRY(find_kernel(d, call.kernel.symbol, &node.func));
-            TRY(CUDA(cuGraphAddKernelNode, &added, graph, NULL, 0, &node));
-            if (previous) TRY(CUDA(cuGraphAddDependencies_v2, graph, &previous, &added, &edge, 1));
+            TRY(is_own ? add_own_node(d, r->plan, l, &run, r->steps - 1 - step, graph, &added)
+                       : add_callees_node(d, r->plan, launch_op(r->plan, l), &run, graph, &added));
+            const CUgraphEdgeData *edge = is_own && d->launches_early ? &early : &in_turn;
+            if (previous) TRY(CUDA(cuGraphAddDependencies_v2, graph, &previous, &added, edge, 1));
             previous = added;
         }
     return WICK_OK;
