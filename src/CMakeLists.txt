@@ -38,7 +38,7 @@ function(wick_add_gpu_variant name narrow language)
 endfunction()
 
 file(GLOB sources CONFIGURE_DEPENDS core/*.c graph/*.c layers/*.c optim/*.c plan/*.c device/*.c model/*.c io/*.c
-     tensor/*.c)
+     tensor/*.c custom/*.c)
 wick_add_objects(wick_host ${sources} kernels/cpu/gemm.c)
 wick_add_cpu_variant(wick_cpu_f64 f64 double)
 wick_add_cpu_variant(wick_cpu_f32 f32 float)
@@ -55,6 +55,9 @@ if(WICK_HAS_CUDA)
   wick_add_objects(wick_cuda ${sources})
   target_include_directories(wick_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   target_compile_definitions(wick_cuda PRIVATE WICK_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
+  list(GET CUDAToolkit_INCLUDE_DIRS 0 headers)
+  set_source_files_properties(device/cuda/compiler.c PROPERTIES COMPILE_DEFINITIONS
+                              "WICK_CUDA_INCLUDE_DIR=\"${headers}\";WICK_CUDA_MAJOR=\"${CUDAToolkit_VERSION_MAJOR}\"")
   foreach(narrow ${WICK_NARROW_TYPES})
     wick_add_gpu_variant(wick_kernels_${narrow} ${narrow} CUDA)
     target_link_libraries(wick_kernels_${narrow} PUBLIC CUDA::cudart_static)

@@ -23,7 +23,7 @@ typedef struct wick_gradcheck_options {
  * random batch. The model does not change.
  *
  * A parameter whose gradient is partly stopped or detached cannot agree with finite differences. It skips them, and
- * its difference_limit is Inf. */
+ * its difference_limit is Inf. If a registered layer has no code for the CPU, float64 runs on the GPU too. */
 WICK_API wick_status wick_gradcheck_sized(wick_model *model, const wick_data *data,
                                           const wick_gradcheck_options *options, size_t size);
 static inline wick_status wick_gradcheck(wick_model *model, const wick_data *data,

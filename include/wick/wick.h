@@ -13,6 +13,7 @@
 
 #include <wick/base.h>
 #include <wick/checkpoint.h>
+#include <wick/custom.h>
 #include <wick/data.h>
 #include <wick/general.h>
 #include <wick/gradcheck.h>

@@ -96,6 +96,8 @@ static wick_status run_stretch(fit_run *run) {
     if (memchr(model->has_gradient, true, (size_t)parameter_count(model)))
         steps = 1; /* only the first step adds to those */
     if (batch > run->piece) steps = 1;
+    if (graph_find_means(model->graph, model->device->ordinal >= 0, BY_CALLBACKS))
+        steps = 1; /* the steps before one that fails have to be counted */
 
     bool ends;
     TRY(feed_steps(&run->feeds, batch, !options->no_shuffle && run->batch < run->samples, &steps, &ends));

@@ -70,6 +70,7 @@ static wick_status set_up(check *c, const wick_data *data) {
     TRY(data ? copy_batch(c, data, batch) : draw_batch(model, &drawn, WICK_FLOAT64, &c->random, c->batch));
     wick_model_options options = {
         .device = "cpu", .precision = WICK_F64, .threads = model->options.threads, .seed = model->clock.seed};
+    if (graph_find_means(model->graph, false, NOT_AT_ALL)) options.device = model->device->label;
     TRY(model_create(&c->reference, model->graph, &options));
     options = model->options;
     options.device = model->device->label;

@@ -151,7 +151,7 @@ static wick_status lower_node(lowering *l, int index) {
         parameters[i] = *own;
     }
     l->nodes[index] = n->type->lower(&(layer_call){query, l->program, inputs, parameters, l->shapes[index], index,
-                                                   l->request->cached ? &l->cache : NULL});
+                                                   l->request->cached ? &l->cache : NULL, l->model->graph});
     if (l->request->first_sample && n->sources) skip_others_draws(l, first_op, query.batch);
     if (l->program->ops.count > MAX_FORWARD_OPS)
         return REFUSE("layer '%s': a forward pass may have up to %d ops", n->name, MAX_FORWARD_OPS);
@@ -202,6 +202,7 @@ wick_status lower_forward(lowering *l, const wick_model *model, const request *r
                     .needed = calloc(count, sizeof *l->needed)};
     if (!l->shapes || !l->nodes || !l->parameters || !l->needed) return NO_MEMORY();
     if (r->kind == RUN_UPDATE) return WICK_OK;
+    TRY(graph_check_device(graph, model->device->ordinal >= 0));
     l->cache = (token_cache){graph_context(graph), 0, model->device->target.narrow};
     mark_losses(l);
     bool is_loss[MAX_LOSSES];

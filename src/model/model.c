@@ -135,6 +135,7 @@ wick_status wick_model_new_sized(wick_model **model, const wick_graph *graph, co
     TRY(IMPORT(chosen, options, size));
     wick_model *made;
     wick_status status = model_create(&made, graph, &chosen);
+    if (!status) status = graph_check_device(graph, made->device->ordinal >= 0);
     if (!status) status = initialize_weights(made);
     if (!status) status = model_reserve(made);
     if (status)

@@ -115,6 +115,7 @@ wick_status model_run(wick_model *model, const compiled *c, call *arguments, int
     context.clock.run = model->clock.run;
     context.clock.position += (uint64_t)arguments->skipped;
     if (r->kind == RUN_BACKWARD) context.clock.draws = model->forward.draws;
+    if (r->kind == RUN_FORWARD) model->forward.valid = false; /* a callback may fail with the tape half written */
     if (r->in_team) return run_in_team(model, c, &context, steps);
     TRY(run_plan(model, &c->plan, &context, steps));
     advance(model, c, steps);
