@@ -260,6 +260,40 @@ static wick_model *examining(void) {
     return model;
 }
 
+static int (*copy_on_gpu)(void *to, const void *from, size_t bytes, void *stream);
+
+static wick_status pass_through(const wick_layer_call *c) {
+    bool is_backward = c->output_gradient.data != NULL;
+    const wick_operand *from = is_backward ? &c->output_gradient : c->inputs,
+                       *to = is_backward ? c->input_gradients : &c->output;
+    size_t bytes = (size_t)(to->rows * to->stride) * wick_type_size(to->type);
+    if (!c->stream) return memcpy(to->data, from->data, bytes), WICK_OK;
+    return copy_on_gpu(to->data, from->data, bytes, c->stream) ? WICK_DEVICE_ERROR : WICK_OK;
+}
+
+static const wick_layer_definition PASSING = {.cpu_forward = pass_through,
+                                              .cpu_backward = pass_through,
+                                              .gpu_forward = pass_through,
+                                              .gpu_backward = pass_through};
+
+static wick_model *extending(void) {
+    static bool is_registered;
+    if (!is_registered) {
+        OK(wick_register_activation("cube", "x^3", "3 * x^2"));
+        OK(wick_register_layer("pass", &PASSING));
+        if (on_gpu) *(void **)&copy_on_gpu = driver_function("cuMemcpyDtoDAsync_v2");
+        is_registered = true;
+    }
+    wick_model *model =
+        model_with(JSON({"input" : [2], "layers" : [ {"type" : "dense", "units" : 1}, {"type" : "cube"},
+                                         {"type" : "pass"} ], "loss" : "mse"}),
+                                                     options);
+    batch b = random_batch(model, 2, 0, 0);
+    INSIST(wick_step(model, b.arrays, 2));
+    batch_free(b);
+    return model;
+}
+
 static numbers tell(wick_model *(*story)(void), int64_t failing) {
     seed_random(1);
     countdown = failing;
@@ -289,7 +323,8 @@ static void fail_each_in_turn(wick_model *(*story)(void)) {
     free(wanted.at);
 }
 
-static wick_model *(*const stories[])(void) = {making, fitting, stepping, saving, writing, examining, calculating};
+static wick_model *(*const stories[])(void) = {making,  fitting,   stepping,    saving,
+                                               writing, examining, calculating, extending};
 
 /* The C library also allocates for HDF5, which does not survive a failure. */
 static void let_the_host_fail(bool uses_hdf5) {
@@ -308,6 +343,39 @@ TEST(any_allocation_on_the_host_may_fail) {
         let_the_host_fail(stories[i] == saving);
         fail_each_in_turn(stories[i]);
     }
+}
+
+TEST(a_registration_without_memory_leaves_the_name_free) {
+    let_the_host_fail(false);
+    for (int is_layer = 0; is_layer < 2; is_layer++) {
+        int64_t blocks = host_blocks;
+        countdown = 1;
+        refusals = 0;
+        INSIST(is_layer ? wick_register_layer("late_layer", &PASSING) : wick_register_loss("late_loss", "x - y", "1"));
+        assert_true(refusals == 1 && (on_gpu || host_blocks == blocks + 1));
+    }
+}
+
+/* NVRTC's own allocations do not fail, and it keeps what it likes. */
+TEST(any_allocation_around_the_compiler_may_fail) {
+    if (on_gpu || !wick_has_cuda()) skip();
+    let_the_host_fail(true);
+    setenv("WICK_KERNEL_CACHE", scratch_path("kernels"), 1);
+    int64_t failing = 1;
+    refusals = 0;
+    do {
+        char source[64];
+        void *image;
+        size_t bytes;
+        snprintf(source, sizeof source, "__global__ void kernel%ld() {}", failing);
+        countdown = failing++;
+        for (int again = 0; again < 2; again++) {
+            INSIST(wick_compile(&image, &bytes, source, &(wick_compile_options){.architecture = "compute_80"}));
+            assert_non_null(strstr(image, "kernel"));
+            free(image);
+        }
+    } while (countdown <= 0);
+    assert_true(refusals > 0);
 }
 
 TEST(any_allocation_on_the_device_may_fail) {
@@ -369,5 +437,6 @@ TEST(an_allocator_takes_the_place_of_the_pool) {
     batch_free(b);
 }
 
-RUN_TESTS(T(any_allocation_on_the_host_may_fail), T(any_allocation_on_the_device_may_fail),
+RUN_TESTS(T(any_allocation_on_the_host_may_fail), T(a_registration_without_memory_leaves_the_name_free),
+          T(any_allocation_around_the_compiler_may_fail), T(any_allocation_on_the_device_may_fail),
           T(nothing_is_allocated_after_the_first_step_of_a_shape), T(an_allocator_takes_the_place_of_the_pool))
