@@ -26,8 +26,8 @@ void repack_trailing(lowering *l, const value_id *totals);
 
 /* team_ops.c. Replaces each loss's count with the whole team's. */
 void emit_team_counts(lowering *l);
-/* Sums the gradients that are about to be applied. Each bucket starts as soon as the backward pass has its terms, which
- * the ops from `first_collect` on add up. The sums are left in their places, unchecked, and not in `totals`. */
+/* Sums the gradients that are about to be applied. The ops from `first_collect` on add up their terms. The
+ * sums are left in their places, unchecked, and not in `totals`. */
 wick_status emit_team_gradients(lowering *l, uint32_t optimizers, value_id *totals, const bool *has_gradient);
 /* Sums the losses and batch statistics, shares the alarm, and waits for all that has been started. */
 void emit_team_summary(lowering *l);

@@ -56,7 +56,6 @@ void emit_team_summary(lowering *l) {
 /* Neighbouring gradients. They are listed from the last parameter on, as the backward pass finishes them. */
 typedef struct {
     int64_t offset, end;
-    int ready; /* the last op that makes one of its terms */
 } bucket;
 
 typedef LIST(bucket) bucket_list;
@@ -70,7 +69,7 @@ static bool list_buckets(const wick_model *model, uint32_t optimizers, const boo
             can_extend &= !parameter_at(model, i)->trainable && v.rows == 1;
             continue;
         }
-        if (!can_extend && !LIST_PUSH(*buckets, (bucket){.end = v.offset + value_bytes(&v), .ready = -1})) return false;
+        if (!can_extend && !LIST_PUSH(*buckets, (bucket){.end = v.offset + value_bytes(&v)})) return false;
         bucket *last = &buckets->items[buckets->count - 1];
         last->offset = v.offset;
         can_extend = last->end - last->offset < BUCKET_BYTES && !model->device->target.guard;
@@ -78,37 +77,35 @@ static bool list_buckets(const wick_model *model, uint32_t optimizers, const boo
     return true;
 }
 
+static int bucket_at(const bucket_list *buckets, int64_t offset) {
+    int index = 0;
+    while (buckets->items[index].offset > offset) index++;
+    return index;
+}
+
 /* Finds each collecting op's bucket, from the place that it or its reader writes. */
-static void sort_collects(const program *p, int first_collect, bucket_list *buckets, int *bucket_of) {
+static void sort_collects(const program *p, int first_collect, const bucket_list *buckets, int *bucket_of) {
     for (int index = p->ops.count - 1; index >= first_collect; index--) {
         const op *o = &p->ops.items[index];
         const value *sum = value_of(p, o->out[0]);
-        int *own = &bucket_of[index - first_collect];
-        for (*own = sum->space == SPACE_GRADIENTS ? 0 : *own;
-             sum->space == SPACE_GRADIENTS && buckets->items[*own].offset > sum->offset;)
-            ++*own;
+        if (sum->space == SPACE_GRADIENTS) bucket_of[index - first_collect] = bucket_at(buckets, sum->offset);
         for (int i = 0; i < OP_INPUTS; i++) {
             int producer = value_of(p, o->in[i])->producer;
-            if (producer >= first_collect)
-                bucket_of[producer - first_collect] = *own;
-            else if (producer > buckets->items[*own].ready)
-                buckets->items[*own].ready = producer;
+            if (producer >= first_collect) bucket_of[producer - first_collect] = bucket_of[index - first_collect];
         }
     }
 }
 
-/* Every rank has to start its buckets in the same order, so none overtakes another. */
-static void interleave(lowering *l, int first_collect, const bucket_list *buckets, const int *bucket_of) {
+/* The planner moves each exchange up into the backward pass, with the collecting ops just before it. */
+static void emit_buckets(lowering *l, const bucket_list *buckets, const int *bucket_of) {
     program *p = l->program;
     op_list old = rewrite_begin(p);
-    int next = 0;
+    for (int index = 0; index < l->first_collect; index++) program_emit(p, old.items[index]);
     FOR_EACH (b, *buckets) {
-        for (; next <= b->ready; next++) program_emit(p, old.items[next]);
-        for (int index = first_collect; index < old.count; index++)
-            if (bucket_of[index - first_collect] == b - buckets->items) program_emit(p, old.items[index]);
+        for (int index = l->first_collect; index < old.count; index++)
+            if (bucket_of[index - l->first_collect] == b - buckets->items) program_emit(p, old.items[index]);
         program_emit(p, team_exchange_op(l->model, (exchange){SPACE_GRADIENTS, b->offset, b->end - b->offset}));
     }
-    for (; next < first_collect; next++) program_emit(p, old.items[next]);
     rewrite_end(p, &old);
 }
 
@@ -120,7 +117,7 @@ wick_status emit_team_gradients(lowering *l, uint32_t optimizers, value_id *tota
     bool is_whole = bucket_of && !p->failed && list_buckets(l->model, optimizers, has_gradient, &buckets);
     if (is_whole && buckets.count) {
         sort_collects(p, first_collect, &buckets, bucket_of);
-        interleave(l, first_collect, &buckets, bucket_of);
+        emit_buckets(l, &buckets, bucket_of);
     }
     for (int i = 0; i < parameter_count(l->model); i++) totals[i] = 0;
     free(buckets.items);

@@ -31,15 +31,16 @@ static void use_slot(layout *c, value_id x, int op_index, int input) {
     const op *o = &c->program->ops.items[op_index];
     const value *v = value_of(c->program, x);
     int i = find_slot(c, x);
-    c->has_room &= i >= 0 || c->count < MAX_SLOTS;
+    bool is_weight = o->kind == OP_PRODUCT && input == 1;
+    /* A slot holds all of a weight or the block's rows of a value, not both. */
+    c->has_room &= i >= 0 ? c->slots[i].is_weight == is_weight : c->count < MAX_SLOTS;
     if (!x || !c->has_room) return;
     if (i < 0) {
-        c->slots[i = c->count++] = (slot){.value = x, .fetched = input >= 0};
+        c->slots[i = c->count++] = (slot){.value = x, .fetched = input >= 0, .is_weight = is_weight};
         c->first_use[i] = input >= 0 ? -1 : op_index;
         c->last_use[i] = input < 0 && leaves_chain(c, v) ? INT32_MAX : op_index;
     }
     c->last_use[i] = (int)larger(c->last_use[i], op_index);
-    c->slots[i].is_weight |= o->kind == OP_PRODUCT && input == 1;
     c->slots[i].whole |= c->slots[i].is_weight || v->rows != op_rows(c->program, o);
 }
 

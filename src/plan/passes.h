@@ -28,6 +28,7 @@ bool readers_add_parts(const program *p, value_id x);
 int64_t inner_parts(const program *p, const op *o, const target *t);
 void defer_blends(program *p);
 void insert_column_sums(program *p, const target *t);
+void hoist_exchanges(program *p);
 void defer_reductions(program *p);
 void split_reductions(program *p, const target *t);
 void fuse_training_norms(program *p, const target *t); /* image_fusion.c */

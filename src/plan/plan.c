@@ -44,6 +44,7 @@ wick_status plan_build(plan *result, program *source, const target *t) {
     if (t->fuse) fuse_narrow_mlp(result, t);
     if (!result->narrow.op_count) {
         insert_column_sums(p, t);
+        hoist_exchanges(p);
         if (t->fuse) defer_reductions(p);
         split_reductions(p, t);
     }

@@ -142,6 +142,28 @@ void defer_blends(program *p) {
     rewrite_end(p, &old);
 }
 
+/* An exchange between ranks, and the collecting ops just before it, go as far up as their terms allow, so that it runs
+ * beside the rest of the backward pass. None overtakes another, since all ranks need one order. */
+void hoist_exchanges(program *p) {
+    for (int end = 0, earliest = 0; end < p->ops.count && !p->failed; end++) {
+        if (p->ops.items[end].kind != OP_CALL || p->ops.items[end].out[0]) continue;
+        int first = end;
+        while (first > earliest && p->ops.items[first - 1].kind == OP_COLLECT) first--;
+        for (int index = first; index < end; index++)
+            for (int i = 0; i < OP_INPUTS; i++) {
+                int producer = value_of(p, value_root(p, p->ops.items[index].in[i]))->producer;
+                if (producer < first && producer >= earliest) earliest = producer + 1;
+            }
+        if (first == end) earliest = end;
+        const int stretches[][2] = {{0, earliest}, {first, end + 1}, {earliest, first}, {end + 1, p->ops.count}};
+        op_list old = rewrite_begin(p);
+        for (int i = 0; i < COUNT_OF(stretches); i++)
+            for (int index = stretches[i][0]; index < stretches[i][1]; index++) program_emit(p, old.items[index]);
+        rewrite_end(p, &old);
+        earliest += end + 1 - first;
+    }
+}
+
 static void emit_deferred(program *p, op_list *deferred) {
     for (int convolutions = 1; convolutions >= 0; convolutions--)
         FOR_EACH (o, *deferred)

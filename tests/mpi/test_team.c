@@ -121,7 +121,7 @@ static int note_losses(const wick_progress *progress, void *user) {
 TEST(fit_matches_one_process) {
     const wick_fit_options forms[] = {{.batch = 13, .validation_share = 0.2, .report_every = 3},
                                       {.batch = 9, .accumulate = 2},
-                                      {.batch = 13, .memory_budget = 3 << 10},
+                                      {.batch = 13, .memory_budget = 3 << 10, .report_every = 5},
                                       {.batch = 13, .validation_share = 0.2, .patience = 1, .validate_every = 1}};
     for (int i = 0; i < COUNT_OF(forms); i++) {
         pair p = pair_of(i ? IGNORING_CLASSIFIER : descriptions[0]);

@@ -216,6 +216,7 @@ class MuonAndAdamW:
 @pytest.mark.parametrize("precision", wick.PRECISIONS)
 @pytest.mark.parametrize("settings", [{}, {"nesterov": False, "momentum": 0.5, "weight_decay": 0}])
 def test_muon_follows_for_100_steps(settings, precision, monkeypatch):
+    monkeypatch.setattr(torch, "bfloat16", torch.float64)
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
     layers = [{"type": "conv1d", "filters": 9, "kernel": 2}, {"type": "tanh"}, {"type": "flatten"}]
     layers += [{"type": "dense", "units": 20}, {"type": "tanh"}, {"type": "dense", "units": 3}]
