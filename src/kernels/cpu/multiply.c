@@ -1,8 +1,8 @@
 /* Products of blocks, a tile at a time. */
 #include "kernels/cpu/variant.h"
 
-/* A copy of the right operand pays once this many rows use it. */
-enum { ROWS_WORTH_A_PANEL = 3 * TILE_ROWS };
+/* Rows that are a page apart crowd into a few of the cache's sets. A copy of them pays once several tiles use it. */
+enum { CROWDING_STRIDE = 1024, ROWS_WORTH_A_PANEL = 3 * TILE_ROWS };
 
 /* The plain product keeps sums for this many rows of LANES in registers. */
 #ifdef __AVX512F__
@@ -76,7 +76,7 @@ void multiply(const cpu_launch *work, matrix a, matrix b, matrix c, int flags, r
     bool transposes = flags & PRODUCT_OF_TRANSPOSE;
     int64_t inner = transposes ? a.rows : a.cols, step = even_size(inner, MAX_INNER, 8);
     int64_t a_down = transposes ? 1 : a.stride, a_along = transposes ? a.stride : 1;
-    bool copies = panel && c.rows >= ROWS_WORTH_A_PANEL && b.stride > TILE_COLS;
+    bool copies = panel && c.rows >= ROWS_WORTH_A_PANEL && b.stride >= CROWDING_STRIDE;
     for (int64_t k = 0; k < inner; k += step)
         for (int64_t col = 0; col < c.cols; col += TILE_COLS) {
             matrix right = {b.data + k * b.stride + col, smaller(step, inner - k), smaller(TILE_COLS, c.cols - col),

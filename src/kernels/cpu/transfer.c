@@ -65,14 +65,17 @@ static value_id transferred(const op *o) { return o->kind == OP_LOAD ? o->out[0]
 static bool follows_order(const op *o) { return o->kind == OP_LOAD || (o->kind == OP_STORE && o->variant); }
 
 bool is_shuffled_by_row(const cpu_launch *work, const op *o) {
-    return follows_order(o) && work->run->order.shuffle &&
+    return follows_order(o) && work->run->order.samples && work->run->order.shuffle &&
            work->run->bindings[o->index].sample_size == value_of(&work->plan->program, transferred(o))->cols;
 }
 
-/* From copies, so that the shuffle's keys are drawn once. */
 void find_places(const cpu_launch *work, span samples, uint32_t *restrict places) {
     const sample_order order = work->run->order;
-    const run_clock clock = work->run->clock;
+    run_clock clock = work->run->clock;
+    /* With the position inside its epoch, the compiler sees that the shuffle's keys need drawing only once. */
+    clock.epoch += clock.position / order.samples;
+    clock.position %= order.samples;
+    if (clock.position >= order.samples) __builtin_unreachable();
     for (int64_t i = 0; i < samples.count; i++) places[i] = sample_place(order, &clock, (uint32_t)(samples.first + i));
 }
 
