@@ -109,6 +109,35 @@ TEST(the_cpu_gives_the_same_bits_and_saves_under_a_thread_limit) {
     batch_free(b);
 }
 
+/* Their products are cut into blocks by the number of threads. */
+#define LARGE_IMAGES \
+    JSON({"input" : [70, 20, 3], "layers" : [ {"type" : "conv2d", "filters" : 12, "kernel" : 3}, {"type" : "batchnorm"}, \
+          {"type" : "conv2d", "filters" : 12, "kernel" : 3, "groups" : 12},                                             \
+          {"type" : "conv2d", "filters" : 9, "kernel" : 3, "stride" : 2, "groups" : 3}, {"type" : "flatten"},           \
+          {"type" : "dense", "units" : 75}, {"type" : "dense", "units" : 2} ], "loss" : "cross_entropy"})
+#define WIDE_LANGUAGE \
+    JSON({"context" : 53, "layers" : [ {"type" : "embedding", "vocabulary" : 5, "width" : 264},  \
+          {"type" : "transformer", "heads" : 3, "causal" : true, "dropout" : 0.1},              \
+          {"type" : "dense", "units" : 5} ], "loss" : "cross_entropy"})
+
+TEST(images_and_sequences_give_the_same_bits_on_threads) {
+    if (on_gpu) skip();
+    const char *const descriptions[] = {LARGE_IMAGES, WIDE_LANGUAGE};
+    for (int i = 0; i < COUNT_OF(descriptions); i++) {
+        wick_model *alone = model_with(descriptions[i], (wick_model_options){.threads = 1});
+        batch b = random_batch(alone, 5, 2, 53);
+        OK(wick_step(alone, b.arrays, b.count));
+        for (int threads = 2; threads <= 7; threads += 5) {
+            wick_model *model = model_with(descriptions[i], (wick_model_options){.threads = threads});
+            OK(wick_step(model, b.arrays, b.count));
+            assert_true(same_weights(model, alone));
+            wick_model_free(model);
+        }
+        wick_model_free(alone);
+        batch_free(b);
+    }
+}
+
 /* Threads' stacks count against the limit too, so some rounds get fewer threads than they ask for. */
 static int train_under_a_limit(void *argument) {
     job *j = argument;
@@ -266,6 +295,6 @@ TEST(models_train_side_by_side_on_threads) {
 
 RUN_TESTS(T(the_cpu_works_after_a_fork_and_one_thread_starts_none),
           T(the_cpu_gives_the_same_bits_and_saves_under_a_thread_limit),
-          T(the_cpu_works_or_says_so_under_a_memory_limit), T(nothing_is_printed_and_the_process_stays_as_it_was),
-          T(a_thousand_models_leave_memory_flat), T(the_hosts_floating_point_traps_do_not_fire),
-          T(models_train_side_by_side_on_threads))
+          T(images_and_sequences_give_the_same_bits_on_threads), T(the_cpu_works_or_says_so_under_a_memory_limit),
+          T(nothing_is_printed_and_the_process_stays_as_it_was), T(a_thousand_models_leave_memory_flat),
+          T(the_hosts_floating_point_traps_do_not_fire), T(models_train_side_by_side_on_threads))

@@ -4,6 +4,7 @@ import gzip
 import json
 import struct
 import subprocess
+import sys
 
 import h5py
 import numpy as np
@@ -163,3 +164,15 @@ def test_the_example_and_the_benchmark_run(data, tmp_path):
     ]
     line = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert line["us_per_step"] > 0 and line["last_loss"] < line["first_loss"] / 2
+
+
+def test_the_benchmark_runs_generated_workloads(tmp_path):
+    generate = [sys.executable, wick.ROOT / "bench/generate.py", "3", "--milliseconds", "0.01", "--count"]
+    first, more = (subprocess.check_output([*generate, count]) for count in ("4", "8"))
+    assert json.loads(first).items() < json.loads(more).items()
+    (tmp_path / "workloads.json").write_bytes(first)
+    options = ["--device", wick.DEVICE, "--seconds", "0", "--predict"]
+    output = subprocess.check_output([wick.BUILD / "wick-bench", "--workloads", tmp_path / "workloads.json", *options])
+    lines = [json.loads(line) for line in output.splitlines()]
+    assert [line["workload"] for line in lines] == ["mlp-3-0", "cnn-3-1", "resnet-3-2", "gpt-3-3"]
+    assert all(line["us_per_step"] > 0 and line["us_per_prediction"] > 0 and line["last_loss"] > 0 for line in lines)
