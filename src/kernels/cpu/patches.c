@@ -79,13 +79,11 @@ void prefetch_next_tile(const weight_block *b, const pixel_tile *t) {
         prefetch_block(block_of(c->large, (span){large, count}, inputs));
 }
 
-/* Without groups, a tap's inputs move together with their padding. In a patch, the next tap's then overwrite that. */
-static int64_t moved_cols(const weight_block *b) {
-    return b->conv->window->groups == 1 ? round_up(b->inputs.count, ROW_ALIGNMENT) : b->inputs.count;
-}
+/* A tap's inputs move in whole vectors where that does no harm. In a patch, the next tap's overwrite the excess. */
+static int64_t whole_vectors(const weight_block *b) { return round_up(b->inputs.count, b->inputs.count > 4 ? 8 : 4); }
 
 static int64_t patch_stride(const weight_block *b) {
-    return round_up(patch_cols(b) - b->inputs.count + moved_cols(b), LANES);
+    return round_up(patch_cols(b) - b->inputs.count + whole_vectors(b), LANES);
 }
 
 matrix empty_patch(const weight_block *b, const pixel_tile *t) {
@@ -122,15 +120,17 @@ matrix gather_patch(const weight_block *b, const pixel_tile *t, int64_t group) {
     if (is_pointwise(b->conv->window->axis[0]) && is_pointwise(b->conv->window->axis[1]))
         return block_of(b->conv->large, t->pixels, inputs_of(b, group));
     matrix patch = empty_patch(b, t);
-    for (int64_t tap = 0; tap < b->taps.count; tap++)
-        FOR_PIECES(moved_cols(b), move_tap, b, t, tap, inputs_of(b, group).first, patch, true);
+    int64_t channel = inputs_of(b, group).first,
+            cols = smaller(whole_vectors(b), round_up(b->conv->large.cols, ROW_ALIGNMENT) - channel);
+    for (int64_t tap = 0; tap < b->taps.count; tap++) FOR_PIECES(cols, move_tap, b, t, tap, channel, patch, true);
     return patch;
 }
 
 void scatter_patch(const weight_block *b, const pixel_tile *t, int64_t group) {
     matrix patch = empty_patch(b, t);
+    int64_t cols = b->conv->window->groups == 1 ? whole_vectors(b) : b->inputs.count; /* the excess goes to padding */
     for (int64_t tap = 0; tap < b->taps.count; tap++)
-        FOR_PIECES(moved_cols(b), move_tap, b, t, tap, inputs_of(b, group).first, patch, false);
+        FOR_PIECES(cols, move_tap, b, t, tap, inputs_of(b, group).first, patch, false);
 }
 
 /* In the weights, each tap's inputs are padded. */
