@@ -23,7 +23,8 @@ function(wick_add_cpu_variant name variant real)
   list(FILTER sources EXCLUDE REGEX "/gemm\\.c$")
   wick_add_objects(${name} ${sources})
   target_compile_definitions(${name} PRIVATE WICK_VARIANT=${variant} WICK_REAL=${real})
-  target_compile_options(${name} PRIVATE -fno-math-errno -fno-trapping-math -fopenmp-simd -Wno-conversion ${ARGN})
+  target_compile_options(${name} PRIVATE -fno-math-errno -fno-trapping-math -fopenmp-simd -Wno-conversion ${ARGN}
+                         $<$<C_COMPILER_ID:Clang>:-Wno-pass-failed>) # a few formulas call the C library
 endfunction()
 
 # The GPU's kernels, for one type of products' operands.

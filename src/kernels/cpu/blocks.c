@@ -18,7 +18,7 @@ FORMULA void move_columns(move_kind kind, matrix from, matrix to, int64_t first,
 }
 
 void copy_block(matrix from, matrix to) { FOR_PIECES(to.cols, move_columns, MOVE_COPY, from, to); }
-void add_block(matrix from, matrix to) { FOR_PIECES(to.cols, move_columns, MOVE_ADD, from, to); }
+void add_block_at(const matrix *from, const matrix *to) { FOR_PIECES(to->cols, move_columns, MOVE_ADD, *from, *to); }
 void clear_block(matrix to) { FOR_PIECES(to.cols, move_columns, MOVE_ZEROS, to, to); }
 
 FORMULA void transpose_plainly(const real *from, int64_t from_stride, matrix to) {

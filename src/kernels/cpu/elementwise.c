@@ -12,8 +12,8 @@ FORMULA void map_with(function f, const op *o, matrix a, matrix b, matrix out) {
     }
 }
 
-void map_block(const op *o, matrix a, matrix b, matrix out) {
-    if (!b.rows) b = a;
+void map_block_at(const op *o, const matrix *first, const matrix *second, const matrix *result) {
+    matrix a = *first, b = *(second->rows ? second : first), out = *result;
     if (a.stride == out.cols && b.stride == out.cols && out.stride == out.cols)
         out = (matrix){out.data, 1, out.rows * out.cols};
     switch ((function)o->variant) {

@@ -49,13 +49,13 @@ FORMULA void plain_columns(const gemm_shape *s, const real *a, const real *b, re
     if (row < s->rows) plain_band(s, a + row * a_down, b + first, c + row * s->c_stride + first, 1, count);
 }
 
-static void plain_gemm(gemm_shape s, const real *a, const real *b, real *c) {
-    FOR_SHORT_PIECES(0, s.cols, plain_columns, &s, a, b, c);
+static void plain_gemm(const gemm_shape *s, const real *a, const real *b, real *c) {
+    FOR_SHORT_PIECES(0, s->cols, plain_columns, s, a, b, c);
 }
 
 static void multiply_tile(gemm_kernel kernel, const gemm_shape *shape, const real *a, const real *b, real *c) {
     if (!kernel) {
-        plain_gemm(*shape, a, b, c);
+        plain_gemm(shape, a, b, c);
         return;
     }
     kernel(b, a, c);
@@ -70,7 +70,9 @@ static void multiply_tile(gemm_kernel kernel, const gemm_shape *shape, const rea
 /* The generator refuses a stride below a row's length, even for a single row. */
 static int32_t gemm_stride(matrix m) { return (int32_t)larger(m.stride, m.cols); }
 
-void multiply(const cpu_launch *work, matrix a, matrix b, matrix c, int flags, real *panel) {
+void multiply_at(const cpu_launch *work, const matrix *left, const matrix *whole, const matrix *result, int flags,
+                 real *panel) {
+    matrix a = *left, b = *whole, c = *result;
     gemm_shape shape = {0};
     gemm_kernel kernel = NULL;
     bool transposes = flags & PRODUCT_OF_TRANSPOSE;

@@ -29,7 +29,8 @@ static void collect_band(const cpu_launch *work, const op *o, int64_t band) {
     for (int i = o->in[1] != 0; i >= 0; i--) /* in1 may be the sum's own memory */
         for (int64_t part = 0; part < value_of(&work->plan->program, o->in[i])->parts; part++, is_first = false) {
             terms.data = part_of(work, o->in[i], part) + rows.first * out->stride;
-            if (!is_first || terms.data != sums.data) (is_first ? copy_block : add_block)(terms, sums);
+            if (!is_first) add_block(terms, sums);
+            if (is_first && terms.data != sums.data) copy_block(terms, sums);
         }
     if (o->in[2])
         map_block(&(op){.variant = FN_AFFINE, .scalar = {*(real *)data_of(work, o->in[2])}}, sums, sums, sums);

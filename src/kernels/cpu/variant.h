@@ -54,6 +54,10 @@ static inline matrix block_of(matrix m, span rows, span cols) {
     return m.rows ? (matrix){m.data + rows.first * m.stride + cols.first, rows.count, cols.count, m.stride} : m;
 }
 
+/* For the calls that a small network spends its time on. A struct passed by value is copied with wide loads, which
+ * wait until all stores before them are done. */
+#define BY_ADDRESS(m) (&(const matrix){(m).data, (m).rows, (m).cols, (m).stride})
+
 static inline matrix rows_of(matrix m, span rows) { return block_of(m, rows, (span){0, m.cols}); }
 
 /* Inlined at once, since GCC drops a call that does nothing but prefetch. */
@@ -96,13 +100,13 @@ static inline void report_label(const cpu_launch *work, int node, int32_t label)
 #define find_places VARIANT(find_places)
 #define prefetch_samples VARIANT(prefetch_samples)
 #define map_rows VARIANT(map_rows)
-#define map_block VARIANT(map_block)
+#define map_block_at VARIANT(map_block_at)
 #define score_rows VARIANT(score_rows)
 #define product_block VARIANT(product_block)
 #define finish_product VARIANT(finish_product)
 #define run_product VARIANT(run_product)
 #define copy_block VARIANT(copy_block)
-#define add_block VARIANT(add_block)
+#define add_block_at VARIANT(add_block_at)
 #define check_block VARIANT(check_block)
 #define clear_block VARIANT(clear_block)
 #define transpose_block VARIANT(transpose_block)
@@ -110,7 +114,7 @@ static inline void report_label(const cpu_launch *work, int node, int32_t label)
 #define run_collect VARIANT(run_collect)
 #define run_update VARIANT(run_update)
 
-#define multiply VARIANT(multiply)
+#define multiply_at VARIANT(multiply_at)
 #define sequence_rows VARIANT(sequence_rows)
 #define general_rows VARIANT(general_rows)
 #define row_norm_rows VARIANT(row_norm_rows)
@@ -155,7 +159,10 @@ void prefetch_samples(const cpu_launch *work, const op *o, const uint32_t *place
 /* elementwise.c: OP_MAP, OP_DROPOUT, OP_RANDOM, OP_COLUMNS and OP_RESHAPE */
 void map_rows(const cpu_launch *work, const op *o, span rows);
 /* out = the op's function of a and b, which have its size or repeat a row. */
-void map_block(const op *o, matrix a, matrix b, matrix out);
+void map_block_at(const op *o, const matrix *a, const matrix *b, const matrix *out);
+FORMULA void map_block(const op *o, matrix a, matrix b, matrix out) {
+    map_block_at(o, BY_ADDRESS(a), BY_ADDRESS(b), BY_ADDRESS(out));
+}
 /* scores.c: softmax, argmax and the losses */
 void score_rows(const cpu_launch *work, const op *o, span rows);
 /* sequence.c: from OP_POSITIONS to OP_HEAD_DOTS, and OP_ROW_SUMS */
@@ -173,7 +180,8 @@ void run_attention(const cpu_launch *work);
 
 /* blocks.c. The result gives the size. */
 void copy_block(matrix from, matrix to);
-void add_block(matrix from, matrix to);
+void add_block_at(const matrix *from, const matrix *to);
+FORMULA void add_block(matrix from, matrix to) { add_block_at(BY_ADDRESS(from), BY_ADDRESS(to)); }
 void clear_block(matrix to);
 void transpose_block(matrix from, matrix to);
 /* Raises the alarm at Inf or NaN. */
@@ -186,7 +194,10 @@ void store_sums(const cpu_launch *work, const double *totals, real *sums, int64_
 enum { TILE_ROWS = CPU_TILE_ROWS, TILE_COLS = 64, MAX_INNER = 384, PANEL_REALS = MAX_INNER * TILE_COLS };
 typedef enum { PRODUCT_SETS = 0, PRODUCT_ADDS = 1, PRODUCT_OF_TRANSPOSE = 2 } product_flags;
 /* c = a * b, or by the flags c += and a^T. With a `panel` of PANEL_REALS, it copies b there where that pays. */
-void multiply(const cpu_launch *work, matrix a, matrix b, matrix c, int flags, real *panel);
+void multiply_at(const cpu_launch *work, const matrix *a, const matrix *b, const matrix *c, int flags, real *panel);
+FORMULA void multiply(const cpu_launch *work, matrix a, matrix b, matrix c, int flags, real *panel) {
+    multiply_at(work, BY_ADDRESS(a), BY_ADDRESS(b), BY_ADDRESS(c), flags, panel);
+}
 
 /* A product's result, in blocks of whole tiles. */
 typedef struct {
