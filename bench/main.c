@@ -1,6 +1,7 @@
 /* Times training steps through the public API, with default options apart from the precision. Prints one JSON line
  * for each workload, as peers.py does. */
-#include "workload.h"
+#include "calls.h"
+#include "timing.h"
 
 #include <dlfcn.h>
 #include <math.h>
@@ -10,19 +11,17 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { SAMPLES = 7, WARM_ROUNDS = 3 };
-#define SECONDS_PER_SAMPLE 0.05
-
 static const char help[] =
     "usage: wick-bench [--workloads FILE] [--precision P] [--device D] [--threads N] [--seconds S] [--predict]\n"
-    "                  [--plan] [WORKLOAD...]\n"
+    "                  [--calls] [--plan] [WORKLOAD...]\n"
     "The precision defaults to bf16. After S seconds, by default 10, a workload takes no further samples. --predict\n"
-    "also times wick_predict on one sample. --plan prints each step's launches on standard error.\n";
+    "also times wick_predict on one sample, and --calls every other way to use a model. --plan prints each step's\n"
+    "launches on standard error.\n";
 
 typedef struct {
     wick_model_options options;
     double seconds;
-    bool predicts, shows_plan;
+    bool predicts, times_calls, shows_plan;
 } settings;
 
 /* What the timed calls work on. */
@@ -30,7 +29,6 @@ typedef struct {
     wick_model *model;
     wick_data *data;
     int64_t batch;
-    wick_buffer sample, prediction;
 } subject;
 
 /* The time to the first step counts from when a CUDA context exists, as it does in a program that embeds wick. */
@@ -55,47 +53,9 @@ static double last_loss(wick_model *model) {
     return metrics.loss;
 }
 
-static void train(const subject *s, int64_t steps) {
+static void train(const void *given, int64_t steps) {
+    const subject *s = given;
     must(wick_fit(s->model, s->data, &(wick_fit_options){.steps = steps, .batch = s->batch}));
-}
-
-static void predict(const subject *s, int64_t calls) {
-    for (int64_t i = 0; i < calls; i++) must(wick_predict(s->model, &s->sample, 1, &s->prediction, 1, WICK_RAW));
-}
-
-static int by_size(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
-static json_t *rounded(double number, double scale) { return json_measure(round(number * scale) / scale); }
-
-/* The first rounds only settle the repeats in a sample, unless there is no time for more. */
-static double median_microseconds(void (*run)(const subject *, int64_t), const subject *s, double limit) {
-    double times[SAMPLES], deadline = seconds() + limit;
-    int64_t repeats = 1;
-    int count = -WARM_ROUNDS;
-    do {
-        double start = seconds();
-        run(s, repeats);
-        double each = times[count < 0 ? 0 : count] = (seconds() - start) / (double)repeats;
-        if (count < 0) repeats = (int64_t)fmax(1, SECONDS_PER_SAMPLE / each);
-    } while (++count < SAMPLES && seconds() < deadline);
-    if (count < 1) count = 1;
-    qsort(times, (size_t)count, sizeof *times, by_size);
-    return 1e6 * times[count / 2];
-}
-
-static double time_prediction(wick_model *model, wick_buffer sample, double limit) {
-    sample.shape.dims[0] = 1;
-    wick_shape shape;
-    must(wick_output_shape(model, &sample, 1, NULL, &shape));
-    int64_t size = 1;
-    for (int i = 0; i < shape.rank; i++) size *= shape.dims[i];
-    float *result = allocate(size, sizeof *result);
-    subject s = {model, .sample = sample, .prediction = {NULL, result, shape, .type = WICK_FLOAT32}};
-    double time = median_microseconds(predict, &s, limit);
-    free(result);
-    return time;
 }
 
 static json_t *measure(const workload *w, const settings *how) {
@@ -123,8 +83,13 @@ static json_t *measure(const workload *w, const settings *how) {
         json_pack("{ss so so so so ss}", "precision", wick_precision_name(info.precision), "us_per_step",
                   rounded(step, 100), "setup_s", rounded(setup, 1e4), "first_loss", rounded(first_loss, 1e4),
                   "last_loss", rounded(last_loss(model), 1e4), "device", info.device);
+    wick_memory_use use;
+    if (!strncmp(info.device, "cuda:", 5) && !wick_get_memory_use((int)strtol(info.device + 5, NULL, 10), &use))
+        json_object_set_new(result, "peak_mib", rounded((double)use.peak_bytes / (1 << 20), 10));
     if (how->predicts)
-        json_object_set_new(result, "us_per_prediction", rounded(time_prediction(model, first[0], how->seconds), 1000));
+        json_object_set_new(result, "us_per_prediction", rounded(time_one_prediction(w, model, how->seconds), 1000));
+    if (how->times_calls)
+        json_object_set_new(result, "us_per_call", time_calls(w, &how->options, model, data, how->seconds));
     wick_data_free(host);
     wick_data_free(data);
     wick_model_free(model);
@@ -165,6 +130,7 @@ int main(int argc, char **argv) {
                                          {"threads", .count = &threads},
                                          {"seconds", .real = &how.seconds},
                                          {"predict", .flag = &how.predicts},
+                                         {"calls", .flag = &how.times_calls},
                                          {"plan", .flag = &how.shows_plan},
                                          {"help", .flag = &wants_help},
                                          {0}});

@@ -1,4 +1,7 @@
 file(GLOB programs CONFIGURE_DEPENDS *.c)
+if(WICK_HAS_CUDA)
+  list(APPEND programs field.cu)
+endif()
 foreach(source ${programs})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})

@@ -18,6 +18,10 @@
     JSON({"input" : [5], "layers" : [ {"type" : "dense", "units" : 12}, {"type" : "tanh"}, {"type" : "dense", "units" : 3, "name" : "scores"}, \
           {"type" : "labels", "name" : "y"}, {"type" : "cross_entropy", "ignore" : 2, "from" : [ "scores", "y" ]} ]})
 
+/* With a layer that passes its input on, and whose backward pass fails on demand. It has code for the CPU only. */
+#define FRAGILE_CLASSIFIER \
+    JSON({"input" : [5], "layers" : [ {"type" : "dense", "units" : 4}, {"type" : "fragile"}, {"type" : "dense", "units" : 3} ], "loss" : "cross_entropy"})
+
 /* y = w * x, from w = 0. */
 #define ONE_WEIGHT \
     JSON({"input" : [1], "layers" : [ {"type" : "dense", "units" : 1, "bias" : false, "init" : "constant"} ], "loss" : "mse"})

@@ -201,3 +201,22 @@ char *read_file(const char *path, size_t *size) {
     fclose(file);
     return data;
 }
+
+static wick_status copy_operand(const wick_operand *to, const wick_operand *from) {
+    for (int64_t i = 0; i < to->rows * to->cols; i++)
+        wick_operand_set(to, i / to->cols, i % to->cols, wick_operand_get(from, i / to->cols, i % to->cols));
+    return WICK_OK;
+}
+
+static wick_status fragile_forward(const wick_layer_call *c) { return copy_operand(&c->output, c->inputs); }
+
+static wick_status fragile_backward(const wick_layer_call *c) {
+    return *(const bool *)c->user ? wick_fail(WICK_FILE_ERROR, "it broke")
+                                  : copy_operand(c->input_gradients, &c->output_gradient);
+}
+
+void register_fragile_layer(const bool *breaks) {
+    OK(wick_register_layer("fragile", &(wick_layer_definition){.cpu_forward = fragile_forward,
+                                                               .cpu_backward = fragile_backward,
+                                                               .user = (void *)breaks}));
+}

@@ -45,6 +45,9 @@ void expect_status(wick_status got, wick_status wanted, const char *words, const
 #define OK(call) expect_status(call, WICK_OK, "", __FILE__, __LINE__)
 /* The message must contain the words. */
 #define FAILS(status, words, call) expect_status(call, status, words, __FILE__, __LINE__)
+/* Under f16, a number that is not finite lowers the loss scale in place of a report. */
+#define SKIPS_UPDATE(precision, words, call) \
+    FAILS((precision) == WICK_F16 ? WICK_OK : WICK_NOT_FINITE, (precision) == WICK_F16 ? "" : (words), call)
 #define REFUSED(words, call) FAILS(WICK_BAD_ARGUMENT, words, call)
 
 void expect_near(double got, double wanted, double tolerance, const char *file, int line);
@@ -61,6 +64,9 @@ static inline bool is_rounded(wick_precision p) { return p != WICK_F32 && p != W
 /* On the test's device, unless the options name one. */
 wick_model *model_with(const char *json, wick_model_options options);
 wick_model *model_of(const char *json, wick_precision precision);
+
+/* Registers the layer type "fragile", whose backward pass fails while *breaks is set. */
+void register_fragile_layer(const bool *breaks);
 
 int64_t size_of(wick_shape shape);
 wick_model_info info_of(const wick_model *model);

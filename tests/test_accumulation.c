@@ -96,6 +96,24 @@ TEST(a_bad_batch_keeps_the_whole_update_from_the_weights) {
     }
 }
 
+TEST(a_batch_that_fails_halfway_does_not_count) {
+    static bool breaks;
+    if (on_gpu) skip();
+    register_fragile_layer(&breaks);
+    wick_model *whole = model_of(FRAGILE_CLASSIFIER, WICK_F64), *parts = model_of(FRAGILE_CLASSIFIER, WICK_F64);
+    batch b = random_batch(whole, 9, 3, 0);
+    OK(accumulate_rows(whole, &b, 0, 9));
+    OK(accumulate_rows(parts, &b, 0, 4));
+    breaks = true;
+    FAILS(WICK_FILE_ERROR, "it broke", accumulate_rows(parts, &b, 4, 5));
+    breaks = false;
+    OK(accumulate_rows(parts, &b, 4, 5));
+    expect_same_gradients(parts, whole, 1e-13);
+    batch_free(b);
+    wick_model_free(whole);
+    wick_model_free(parts);
+}
+
 TEST(what_has_no_right_answer_is_refused) {
     wick_model *model = model_of(IGNORING_CLASSIFIER, WICK_F32);
     batch b = random_batch(model, 4, 2, 0);
@@ -117,4 +135,4 @@ TEST(what_has_no_right_answer_is_refused) {
 
 RUN_TESTS(T(batches_weigh_as_much_as_their_counted_labels), T(a_step_or_an_update_ends_it_and_a_checkpoint_keeps_it),
           T(fit_takes_the_steps_of_the_larger_batch), T(a_bad_batch_keeps_the_whole_update_from_the_weights),
-          T(what_has_no_right_answer_is_refused))
+          T(a_batch_that_fails_halfway_does_not_count), T(what_has_no_right_answer_is_refused))

@@ -18,6 +18,8 @@ static wick_status three_calls(wick_model *model, const wick_buffer *inputs, int
 /* A model that meets the bad value in its second step must end with the bits of one that never did. */
 static void check_skipped(int array, float bad, wick_status status, const char *words) {
     FOR_PRECISIONS (precision) {
+        if (precision == WICK_F16 && status == WICK_NOT_FINITE)
+            continue; /* its loss scale changes, and so do the bits */
         for (int variant = 0; variant < 3; variant++) {
             wick_model_options options = {.precision = precision, .debug = variant == 1 ? WICK_NO_FUSION : 0};
             wick_model *model = model_with(WIDE_CLASSIFIER, options), *spared = model_with(WIDE_CLASSIFIER, options);
@@ -54,7 +56,7 @@ TEST(a_non_finite_input_skips_its_step) {
 /* With a weight of 0 the loss is y^2 whatever x is, and the gradient is -2xy. */
 TEST(a_gradient_may_be_huge_but_not_overflow) {
     FOR_PRECISIONS (precision) {
-        if (precision == WICK_F64) continue;
+        if (precision == WICK_F64 || precision == WICK_F16) continue; /* they have other ranges */
         wick_model *model = model_of(ONE_WEIGHT, precision);
         OK(wick_set_optimizer(model, NULL, wick_sgd(0x1p-100, 0)));
         float x = 0x1p100f, y = 0x1p40f;
@@ -81,7 +83,7 @@ TEST(a_finite_loss_does_not_excuse_a_gradient) {
         numbers before = all_weights(model);
         wick_buffer pair[] = {{.data = (float[]){-INFINITY, 1}, .shape = WICK_SHAPE(2)},
                               {.data = (float[]){1, 1}, .shape = WICK_SHAPE(2)}};
-        FAILS(WICK_NOT_FINITE, "step 1", and_wait(model, wick_step(model, pair, 2)));
+        SKIPS_UPDATE(precision, "step 1", and_wait(model, wick_step(model, pair, 2)));
         assert_true(same_and_free(before, all_weights(model)));
         wick_model_free(model);
     }

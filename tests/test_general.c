@@ -231,7 +231,7 @@ TEST(trailing_weights_follow_each_update_and_are_saved) {
         for (int i = 0; i < 3; i++) NEAR(after[i], before[i] - 0.75, limit);
         ones[0] = NAN;
         wick_status status = wick_step(model, &input, 1);
-        FAILS(WICK_NOT_FINITE, "skipped", status ? status : wick_sync(model));
+        SKIPS_UPDATE(precision, "skipped", status ? status : wick_sync(model));
         assert_true(same_and_free(second, all_weights(model)));
         free(first.at);
         wick_model_free(model);

@@ -38,7 +38,7 @@ TEST(the_bytes_are_those_of_the_weights_and_the_buffers) {
         wick_model *model =
             model_of(JSON({"input" : [400], "layers" : [ {"type" : "dense", "units" : 200} ]}), precision);
         wick_profile_report *report = profile_of(model, 1, true);
-        int size = precision == WICK_F64 ? 8 : precision == WICK_F32 ? 4 : 2;
+        int size = precision == WICK_F64 ? 8 : precision == WICK_F32 || precision == WICK_TF32 ? 4 : 2;
         NEAR(report->step->bytes / (400 * 200 * size + 600 * 4), 1.02, 0.02);
         wick_profile_free(report);
         wick_model_free(model);

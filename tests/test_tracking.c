@@ -24,7 +24,7 @@ TEST(a_written_gradient_is_added_to_and_applied) {
         gradient.data = (float[]){INFINITY};
         OK(wick_write_gradient(model, &gradient));
         wick_status status = wick_update(model, NULL);
-        FAILS(WICK_NOT_FINITE, "step 2", status ? status : wick_sync(model));
+        SKIPS_UPDATE(precision, "step 2", status ? status : wick_sync(model));
         assert_true(same_and_free(first, all_weights(model)));
         wick_model_free(model);
     }

@@ -7,6 +7,8 @@
 /* divisors.c. A loss is a mean over the rows that count in its batch. Where the gradient is to be that of a larger
  * batch, or scaled for f16, this gives each loss another divisor. It comes right after the forward ops. */
 wick_status emit_divisors(lowering *l);
+/* Keeps the count for the next batch. It comes after the backward pass, in which a user's layer may fail. */
+void emit_accumulated(lowering *l);
 /* One number: the rows that count in a loss. */
 value_id loss_count(const lowering *l, const loss_term *term);
 /* Sets `inverse_scale` and `earlier_factor` for a backward pass. */

@@ -152,6 +152,7 @@ static wick_status emit_ending(lowering *l, value_id *totals, bool *has_gradient
     const request *r = l->request;
     bool updates = r->kind == RUN_UPDATE || (r->kind == RUN_STEP && !r->without_update);
     uint32_t optimizers = r->kind == RUN_STEP ? UINT32_MAX : r->optimizers;
+    if (r->without_update) emit_accumulated(l);
     if (r->in_team && updates) TRY(emit_team_gradients(l, optimizers, totals, has_gradient));
     if (r->in_team) emit_team_summary(l);
     if (updates) TRY(emit_updates(l, optimizers, totals, has_gradient));

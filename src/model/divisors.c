@@ -37,16 +37,20 @@ static wick_status check_accumulation(const lowering *l) {
 /* Returns the rows that count in this batch and the earlier ones together. */
 static value_id accumulate_count(lowering *l, value_id own) {
     program *p = l->program;
-    size_t offset = offsetof(device_state, accumulated);
     value_id all = own;
     if (l->request->is_accumulating) {
-        value_id earlier = state_value(l, offset);
+        value_id earlier = state_value(l, offsetof(device_state, accumulated));
         all = exact_map(p, FN_ADD, own, earlier);
         value_id never_zero = program_keep_exact(p, program_map_with(p, FN_CLAMP, all, 0, FLT_MIN, FLT_MAX));
         l->earlier_factor = exact_map(p, FN_DIVIDE, earlier, never_zero);
     }
-    if (l->request->without_update) program_emit(p, (op){OP_MAP, {all}, {state_value(l, offset)}, .variant = FN_COPY});
-    return all;
+    return l->accumulated = all;
+}
+
+void emit_accumulated(lowering *l) {
+    program_emit(
+        l->program,
+        (op){OP_MAP, {l->accumulated}, {state_value(l, offsetof(device_state, accumulated))}, .variant = FN_COPY});
 }
 
 /* The divisor has to exist before the op that reads it, so a copy takes over from the loss's op. */

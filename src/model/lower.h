@@ -27,6 +27,7 @@ typedef struct {
     /* For the parts in assembly.h. */
     value_id inverse_scale;  /* 0: gradients are not scaled */
     value_id earlier_factor; /* for the gradients of earlier calls; 0: they stay as they are */
+    value_id accumulated;    /* the rows that count in this batch and those */
     int first_collect;
     int64_t totals_bytes;
 } lowering;

@@ -201,6 +201,25 @@ TEST(what_goes_wrong_on_the_last_rank_reaches_all_and_no_weight) {
     batch_free(whole);
 }
 
+TEST(a_rank_that_fails_within_a_step_leaves_none_waiting) {
+    static bool breaks;
+    if (on_gpu) skip();
+    register_fragile_layer(&breaks);
+    pair p = pair_of(FRAGILE_CLASSIFIER);
+    batch whole = random_batch(p.alone, samples_before(ranks), 3, 0);
+    breaks = rank == ranks - 1;
+    FAILS(WICK_FILE_ERROR, "it broke", wick_step(p.team, own_part(whole).arrays, 2));
+    assert_true(same_weights(p.team, p.alone));
+    breaks = false;
+    OK(wick_step(p.team, own_part(whole).arrays, 2));
+    OK(wick_step(p.alone, whole.arrays, 2));
+    expect_one_set_of_bits(p.team);
+    NEAR(weight_distance(p.team, p.alone), 0, 1e-11);
+    wick_model_free(p.team);
+    wick_model_free(p.alone);
+    batch_free(whole);
+}
+
 TEST(ranks_that_differ_are_refused_at_the_start) {
     if (ranks == 1) skip();
     wick_model *model = model_of(rank ? SMALL_CLASSIFIER : IGNORING_CLASSIFIER, WICK_F32);
@@ -261,6 +280,7 @@ int main(int argc, char **argv) {
                                        SEEDED(fit_matches_one_process),
                                        SEEDED(batch_norm_keeps_the_mean_of_the_ranks_statistics_in_every_precision),
                                        SEEDED(what_goes_wrong_on_the_last_rank_reaches_all_and_no_weight),
+                                       SEEDED(a_rank_that_fails_within_a_step_leaves_none_waiting),
                                        SEEDED(ranks_that_differ_are_refused_at_the_start),
                                        SEEDED(one_process_hands_over_to_a_team_and_back)};
     choose_device(argc, argv);

@@ -34,7 +34,7 @@ def as_source(code):
     """A fragment's functions stay outside, and its statements go into one."""
     if "int main(" in code:
         return code
-    function = re.compile(r"^static [^=]*?\{(?:[^\n]*\}$|.*?^\}$)", re.S | re.M)
+    function = re.compile(r"^#include [^\n]*|^static [^=]*?\{(?:[^\n]*\}$|.*?^\}$)", re.S | re.M)
     functions, statements = "\n".join(function.findall(code)), function.sub("", code)
     return f"{SURROUNDINGS}{functions}\nvoid fragment(void) {{\n{statements}}}\n"
 
@@ -42,6 +42,8 @@ def as_source(code):
 def compile_snippet(language, code, *options):
     compiler = ["cc", "-xc", "-std=c11"] if language == "c" else ["c++", "-xc++", "-std=c++11"]
     flags = ["-Wall", "-Wpedantic", "-Werror", "-Wno-unused", "-I", wick.ROOT / "include"]
+    if "<wick/mpi.h>" in code:
+        flags += subprocess.check_output(["pkg-config", "--cflags", "mpi-c"], text=True).split()
     done = subprocess.run([*compiler, *flags, "-", *options], input=as_source(code), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 

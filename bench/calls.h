@@ -1,0 +1,10 @@
+/* The time of each way to use a model, besides wick_fit. */
+#pragma once
+
+#include "workload.h"
+
+/* From host memory to host memory, in microseconds. */
+double time_one_prediction(const workload *w, wick_model *model, double limit);
+/* `data` is the workload's, on the model's device. Returns an object of microseconds. */
+json_t *time_calls(const workload *w, const wick_model_options *options, wick_model *model, const wick_data *data,
+                   double limit);
