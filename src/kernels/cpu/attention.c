@@ -1,8 +1,9 @@
 /* Attention, a square of keys by queries at a time. Keys are its rows, so that loops run along the queries. */
 #include "kernels/formulas/attention.h"
 
+#include "kernels/cpu/blocks.h"
 #include "kernels/cpu/draws.h"
-#include "kernels/cpu/variant.h"
+#include "kernels/cpu/multiply.h"
 
 enum { SIDE = 32 };
 

@@ -1,5 +1,4 @@
-/* Moves, adds up and checks blocks of matrices. */
-#include "kernels/cpu/variant.h"
+#include "kernels/cpu/blocks.h"
 
 #ifdef __AVX2__
 #include <immintrin.h>

@@ -1,4 +1,6 @@
 /* Convolutions, in both directions, and their weights' gradients. */
+#include "kernels/cpu/blocks.h"
+#include "kernels/cpu/multiply.h"
 #include "kernels/cpu/patches.h"
 
 /* A task has enough pixels to pay for finding its weights, and few enough that its results stay in the cache. */

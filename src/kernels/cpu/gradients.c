@@ -1,5 +1,6 @@
 /* The gradients of weights and biases. */
-#include "kernels/cpu/variant.h"
+#include "kernels/cpu/blocks.h"
+#include "kernels/cpu/multiply.h"
 
 /* The batch passes through a block of the result in slices, so each operand is read once for many tiles. */
 enum { BLOCK_SIDE = 384, SLICE_ROWS = 128, SLICE_STRIDE = BLOCK_SIDE + LANES };

@@ -1,5 +1,5 @@
 /* Splits a launch into tasks. Tiles depend on shapes alone, so the number of threads changes no bit. */
-#include "kernels/cpu/variant.h"
+#include "kernels/cpu/multiply.h"
 
 enum { CHAIN_TASK_ROWS = 8 * TILE_ROWS };
 

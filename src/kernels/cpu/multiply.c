@@ -1,5 +1,5 @@
-/* Products of blocks, a tile at a time. */
-#include "kernels/cpu/variant.h"
+#include "kernels/cpu/multiply.h"
+#include "kernels/cpu/blocks.h"
 
 /* Rows that are a page apart crowd into a few of the cache's sets. A copy of them pays once several tiles use it. */
 enum { CROWDING_STRIDE = 1024, ROWS_WORTH_A_PANEL = 3 * TILE_ROWS };

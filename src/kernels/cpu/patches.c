@@ -1,5 +1,6 @@
 /* Cuts a convolution into blocks and tiles, and moves their values. */
 #include "kernels/cpu/patches.h"
+#include "kernels/cpu/blocks.h"
 
 _Static_assert((TILE_PIXELS + BLOCK_OUTPUTS) * PATCH_STRIDE_LIMIT <= SCRATCH_REALS, "the weights follow the patch");
 

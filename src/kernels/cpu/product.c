@@ -1,5 +1,6 @@
 /* Products with their bias and function. */
-#include "kernels/cpu/variant.h"
+#include "kernels/cpu/blocks.h"
+#include "kernels/cpu/multiply.h"
 
 enum { BLOCK_ROWS = 256, BLOCK_COLS = 512 };
 

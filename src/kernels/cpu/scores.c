@@ -1,5 +1,5 @@
 /* Ops that look at a whole row: softmax, argmax and the losses. Their sums are kept in double. */
-#include "kernels/cpu/variant.h"
+#include "kernels/cpu/blocks.h"
 #include "kernels/formulas/losses.h"
 #include "kernels/formulas/sampling.h"
 

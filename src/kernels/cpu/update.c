@@ -1,5 +1,5 @@
 /* Collects gradients, applies them, and records the run. */
-#include "kernels/cpu/variant.h"
+#include "kernels/cpu/blocks.h"
 #include "kernels/formulas/updates.h"
 
 #include <string.h>

@@ -1,5 +1,5 @@
 /* Pooling, upsampling, and random crops and flips. */
-#include "kernels/cpu/variant.h"
+#include "kernels/cpu/blocks.h"
 #include "kernels/formulas/random.h"
 #include "kernels/formulas/windows.h"
 
