@@ -180,7 +180,7 @@ def main() -> None:
         steps[name] = [wick["us_per_step"], *times[: len(peers)]]
         if name in args.predict:
             predictions[name] = [wick["us_per_prediction"], times[-1]]
-        print(name, wick["us_per_step"], *times, file=sys.stderr)
+        print(name, *(t and round(t, 1) for t in steps[name]), file=sys.stderr)
     print_table(f"µs a training step, threads: {args.threads}", peers, steps)
     if predictions:
         print_table("µs a prediction", ["onnxruntime"], predictions)
