@@ -100,7 +100,9 @@ static bool run_workload(const char *name, json_t *spec, const settings *how) {
     workload w;
     json_t *line = json_pack("{ss ss ss}", "workload", name, "peer", "wick", "precision",
                              wick_precision_name(how->options.precision));
-    bool known = workload_make(&w, spec, how->options.precision == WICK_BF16 ? WICK_BFLOAT16 : WICK_FLOAT32);
+    bool known = workload_make(&w, spec,
+                               how->options.precision == WICK_BF16 || how->options.precision == WICK_I8 ? WICK_BFLOAT16
+                                                                                                        : WICK_FLOAT32);
     json_t *result =
         known ? measure(&w, how) : json_pack("{ss}", "error", "the family is none of mlp, cnn, resnet and gpt");
     json_object_update(line, result);

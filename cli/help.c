@@ -82,7 +82,7 @@ static const struct {
 static const char common_options[] =
     "\nEvery command takes:\n"
     "  --device auto|cpu|cuda[:N]   default: a GPU if there is one\n"
-    "  --precision NAME             f64, f32, tf32, bf16 or f16; default: f32\n"
+    "  --precision NAME             f64, f32, tf32, bf16, f16 or int8; default: f32\n"
     "  --seed N                     for a description's weights, dropout, shuffling and generated text; default: 0\n"
     "  --threads N                  on the CPU\n"
     "  --json                       print the result as one JSON object\n";

@@ -31,11 +31,11 @@ endfunction()
 function(wick_add_gpu_variant name narrow language)
   file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/kernels/cuda/*.cu)
   if(NOT narrow STREQUAL bf16)
-    list(FILTER sources EXCLUDE REGEX "/narrow_mlp\\.cu$")
+    list(FILTER sources EXCLUDE REGEX "/(narrow_mlp|quantize)\\.cu$")
   endif()
   set_source_files_properties(${sources} PROPERTIES LANGUAGE ${language})
   wick_add_objects(${name} ${sources})
-  target_compile_definitions(${name} PRIVATE WICK_NARROW=${narrow})
+  target_compile_definitions(${name} PRIVATE WICK_NARROW=${narrow} WICK_NARROW_IS_${narrow})
 endfunction()
 
 file(GLOB sources CONFIGURE_DEPENDS core/*.c graph/*.c layers/*.c optim/*.c plan/*.c device/*.c model/*.c io/*.c

@@ -34,6 +34,13 @@ foreach(name ${suites})
   endif()
 endforeach()
 
+# The CPU's other sets of vector instructions, each on a third of the rows.
+foreach(vectors_and_share "avx2;1" "plain;2")
+  list(POP_FRONT vectors_and_share vectors share)
+  wick_add_test(layers_${vectors} cpu test_layers cpu)
+  set_tests_properties(layers_${vectors}.cpu PROPERTIES ENVIRONMENT "WICK_CPU_VECTORS=${vectors};WICK_TEST_SHARE=${share}/3")
+endforeach()
+
 target_link_libraries(test_fuzz PRIVATE PkgConfig::HDF5 ZLIB::ZLIB)
 
 if(WICK_HAS_CUDA)

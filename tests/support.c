@@ -40,7 +40,9 @@ void expect_near(double got, double wanted, double tolerance, const char *file, 
     _fail(file, line);
 }
 
-bool has_precision(wick_precision precision) { return on_gpu || precision == WICK_F32 || precision == WICK_F64; }
+bool has_precision(wick_precision precision) {
+    return (on_gpu && precision != WICK_I8) || precision == WICK_F32 || precision == WICK_F64;
+}
 
 wick_model *model_with(const char *json, wick_model_options options) {
     wick_graph *graph;

@@ -53,7 +53,7 @@ void expect_status(wick_status got, wick_status wanted, const char *words, const
 void expect_near(double got, double wanted, double tolerance, const char *file, int line);
 #define NEAR(got, wanted, tolerance) expect_near(got, wanted, tolerance, __FILE__, __LINE__)
 
-/* Loops over the precisions that the device has. */
+/* Loops over the precisions that the device trains in. */
 bool has_precision(wick_precision precision);
 /* Whether products round their operands to fewer bits than float32 has. */
 static inline bool is_rounded(wick_precision p) { return p != WICK_F32 && p != WICK_F64; }

@@ -386,6 +386,41 @@ TEST(layer_norm_keeps_its_digits_and_rows_may_be_long) {
     NEAR(values_of(result)[2 * LENGTH - 1], (last[LENGTH - 1] - mean) / sqrt(variance + 0.5), 1e-5);
 }
 
+static void check_rows(int64_t rows, int64_t cols, wick_type type) {
+    wick_tensor *x = drawn(WICK_SHAPE(rows, cols), type), *weight = drawn(WICK_SHAPE(cols), WICK_FLOAT32),
+                *bias = drawn(WICK_SHAPE(cols), WICK_FLOAT32);
+    wick_tensor *soft = blank(WICK_SHAPE(rows, cols), type), *normal = blank(WICK_SHAPE(rows, cols), type);
+    OK(wick_tensor_softmax(soft, x));
+    OK(wick_tensor_layernorm(normal, x, weight, bias, 0.25));
+    const double *shares = values_of(soft), *normals = values_of(normal),
+                 limit = unit_roundoff(type) + 32 * unit_roundoff(type == WICK_FLOAT64 ? type : WICK_FLOAT32);
+    for (int64_t first = (rows - 1) * cols; first >= 0; first -= cols * (1 + rows / 100)) {
+        const double *row = known(x) + first;
+        long double total = 0, mean = 0, variance = 0;
+        for (int64_t i = 0; i < cols; i++) total += expl(row[i]), mean += (long double)row[i] / cols;
+        for (int64_t i = 0; i < cols; i++) variance += (row[i] - mean) * (row[i] - mean) / cols;
+        for (int64_t i = 0; i < cols; i++) {
+            double share = (double)(expl(row[i]) / total),
+                   scaled = (double)((row[i] - mean) / sqrtl(variance + 0.25)) * known(weight)[i];
+            NEAR(shares[first + i], share, share * limit + (type == WICK_FLOAT16 ? 0x1p-25 : 0));
+            NEAR(normals[first + i], scaled + known(bias)[i], (fabs(scaled) + 2) * limit);
+        }
+    }
+    tidy();
+}
+
+/* On a GPU these are enough values for the kernels that hold a row in registers, by 1 to 256 threads. */
+TEST(large_tensors_have_the_right_rows_at_every_width) {
+    const int64_t widths[] = {8, 40, 136, 512, 1000, 2040, 4096}, values = on_gpu && !on_emulator ? 600000 : 34000;
+    for (int i = 0; i < COUNT_OF(widths); i++)
+        for (int t = 0; t < COUNT_OF(reals); t++) {
+            int64_t rows = values / widths[i] + 1;
+            check_rows(rows, widths[i], reals[t]);
+            for (int axis = 0; axis < 2 && t == i % COUNT_OF(reals); axis++)
+                check_reductions(WICK_SHAPE((rows + 7) / 8 * 8, widths[i]), axis, reals[t]);
+        }
+}
+
 /* One of each call, on values that round, each reading the one before. The caller frees the last result's values. */
 static numbers run_pipeline(wick_type type, int64_t width) {
     enum { SIDE = 4, PLACES = SIDE * SIDE };
@@ -642,7 +677,8 @@ RUN_TESTS(IN_CONTEXT(arithmetic_broadcasts_as_numpy_does), IN_CONTEXT(a_huge_ten
           IN_CONTEXT(a_maximum_keeps_nan_and_a_sum_of_16_bits_does_not_stall), IN_CONTEXT(small_products_are_exact),
           IN_CONTEXT(large_products_are_exact), IN_CONTEXT(int8_sums_reach_the_end_of_int32),
           IN_CONTEXT(float32_is_true_float32_unless_tf32_is_allowed), IN_CONTEXT(a_dense_layer_goes_both_ways),
-          IN_CONTEXT(layer_norm_keeps_its_digits_and_rows_may_be_long), IN_CONTEXT(any_alignment_gives_the_same_bits),
+          IN_CONTEXT(layer_norm_keeps_its_digits_and_rows_may_be_long),
+          IN_CONTEXT(large_tensors_have_the_right_rows_at_every_width), IN_CONTEXT(any_alignment_gives_the_same_bits),
           IN_CONTEXT(threads_streams_and_switches_change_nothing), IN_CONTEXT(a_result_may_lie_over_its_operands),
           IN_CONTEXT(a_view_keeps_its_tensor_and_a_tensor_its_context),
           IN_CONTEXT(more_calls_than_the_cache_holds_stay_right), IN_CONTEXT(contexts_run_side_by_side),

@@ -9,7 +9,8 @@ typedef enum wick_precision {
     WICK_BF16, /* bfloat16 products with float32 sums and weights; float32 on the CPU */
     WICK_F64,
     WICK_TF32, /* float32, but products round their operands to 11 bits; float32 on the CPU */
-    WICK_F16   /* as bf16, with float16 products and a loss scale that adapts; float32 on the CPU */
+    WICK_F16,  /* as bf16, with float16 products and a loss scale that adapts; float32 on the CPU */
+    WICK_I8    /* as bf16, but dense layers predict, evaluate and generate in int8; float32 on the CPU */
 } wick_precision;
 
 /* "f32", "bf16" and so on, or NULL for a value past the last precision. */

@@ -48,6 +48,7 @@ const char *op_name(const op *o) {
                                         [OP_ATTENTION] = "attention",
                                         [OP_ATTENTION_SLOPE] = "attention_slope",
                                         [OP_ROW_SUMS] = "row_sums",
+                                        [OP_QUANTIZE] = "quantize",
                                         [OP_SQUARES] = "squares",
                                         [OP_SOFTMAX] = "softmax",
                                         [OP_SOFTMAX_SLOPE] = "softmax_slope",

@@ -24,10 +24,11 @@ typedef enum {
     SPACE_GRADIENTS,
     SPACE_MOMENT1,
     SPACE_MOMENT2,
-    SPACE_AVERAGE, /* the moving average of the weights */
-    SPACE_STATE,   /* a device_state */
-    SPACE_CACHE,   /* the keys and values of the tokens generated so far */
-    SPACE_TOTALS,  /* counts, losses and batch statistics that ranks add up */
+    SPACE_AVERAGE,   /* the moving average of the weights */
+    SPACE_STATE,     /* a device_state */
+    SPACE_CACHE,     /* the keys and values of the tokens generated so far */
+    SPACE_TOTALS,    /* counts, losses and batch statistics that ranks add up */
+    SPACE_QUANTIZED, /* the dense layers' weights in int8, and their scales */
     /* Not a model's: the memory of each operand of a call on tensors. */
     SPACE_TENSORS,
     SPACE_COUNT = SPACE_TENSORS + 8
@@ -117,6 +118,7 @@ typedef enum {
                    * of each head's sum of terms */
     OP_ATTENTION_SLOPE, /* out0 and out1 = the gradients of its two operands; without out1 they are one value */
     OP_ROW_SUMS,        /* each row of out0 = the sum of those rows of in0 for which in1 names it */
+    OP_QUANTIZE,        /* out0 = each row of in0 in int8, up to 127; out1 = the rows' scales, side by side */
 
     OP_CALL, /* whatever the op's `callee` does */
 
@@ -148,6 +150,9 @@ typedef enum {
     CONV_MOMENTS = 2,     /* an output; or where the maxima were, if out0 is pooled */
     CONV_IN_RESULT        /* an output: what that OP_NORMALIZE gave */
 } conv_operand;
+
+/* A product of int8 has the scales of both operands' rows. */
+enum { PRODUCT_SCALES = 4, PRODUCT_WEIGHT_SCALES };
 
 enum { COLLECT_UNCHECKED = 1, SLOPE_ADDEND = 4 };
 
@@ -220,6 +225,7 @@ static inline draw_origin op_draws(const op *o) {
     draw_origin origin = {o->index, o->first_draw};
     return origin;
 }
+static inline bool op_is_quantized(const op *o) { return o->kind == OP_PRODUCT && o->in[PRODUCT_SCALES]; }
 static inline bool op_is_loss(const op *o) { return o->kind == OP_CROSS_ENTROPY || o->kind == OP_POINT_LOSS; }
 /* Whether a product reads its input `index` on tensor cores. */
 static inline bool op_multiplies(const op *o, int index) {

@@ -16,6 +16,12 @@ static wick_status open_named(device **d, const char *name, const wick_model_opt
 }
 
 wick_status device_open(device **d, const wick_model_options *options) {
+    enum { MAX_THREADS = 1024, ALL_DEBUG_SWITCHES = 15 };
+    if (options->threads < 0 || options->threads > MAX_THREADS)
+        return REFUSE("threads must be from 0 to %d", MAX_THREADS);
+    if (options->debug > ALL_DEBUG_SWITCHES) return REFUSE("debug has an unknown switch");
+    if (!options->allocator.allocate != !options->allocator.release)
+        return REFUSE("an allocator needs both of its functions");
     TRY(open_named(d, options->device ? options->device : "auto", options));
     (*d)->target.fuse = !(options->debug & WICK_NO_FUSION);
     (*d)->target.guard = options->debug & WICK_GUARD_MEMORY;

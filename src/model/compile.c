@@ -1,6 +1,7 @@
 /* Assembles the program for a request from its forward, backward and update parts, and has it planned. */
 #include "graph/repeats.h"
 #include "model/assembly.h"
+#include "model/quantized.h"
 
 #include <stdlib.h>
 
@@ -194,6 +195,10 @@ static wick_status check_request(const wick_model *model, const request *r) {
     return WICK_OK;
 }
 
+static bool only_infers(const request *r) {
+    return r->kind == RUN_PREDICT || r->kind == RUN_EVALUATE || r->kind == RUN_GENERATE;
+}
+
 wick_status compile_request(wick_model *model, compiled *result) {
     TRY(check_request(model, &result->request));
     program p;
@@ -202,6 +207,7 @@ wick_status compile_request(wick_model *model, compiled *result) {
     value_id *totals = calloc((size_t)parameter_count(model) + 1, sizeof *totals);
     wick_status status = lower_forward(&l, model, &result->request, &p);
     if (!status) status = totals ? assemble(&l, result, totals) : NO_MEMORY();
+    if (!status && model->device->precision == WICK_I8 && only_infers(&result->request)) quantize_products(model, &p);
     if (!status && model->device->target.fuse) remove_repeats(&p);
     if (!status) status = plan_build(&result->plan, &p, &model->device->target);
     lowering_end(&l);

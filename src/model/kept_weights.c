@@ -19,7 +19,7 @@ static wick_status copy_spaces(wick_model *model, char *kept, bool restores) {
 wick_status kept_weights_take(wick_model *model, const kept_weights *s) { return copy_spaces(model, s->memory, false); }
 
 wick_status kept_weights_restore(wick_model *model, const kept_weights *s) {
-    model->forward.valid = false;
+    note_weights_changed(model);
     return copy_spaces(model, s->memory, true);
 }
 

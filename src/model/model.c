@@ -10,25 +10,19 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_THREADS = 1024, ALL_DEBUG_SWITCHES = 15 };
 /* Predictions go through in pieces whose nodes hold about this many values. */
 enum { INFERENCE_VALUES = 1 << 26, TYPICAL_LENGTH = 64 };
 
 const char *wick_precision_name(wick_precision precision) {
-    static const char *const names[] = {
-        [WICK_F32] = "f32", [WICK_BF16] = "bf16", [WICK_F64] = "f64", [WICK_TF32] = "tf32", [WICK_F16] = "f16"};
+    static const char *const names[] = {[WICK_F32] = "f32",   [WICK_BF16] = "bf16", [WICK_F64] = "f64",
+                                        [WICK_TF32] = "tf32", [WICK_F16] = "f16",   [WICK_I8] = "int8"};
     return (unsigned)precision < (unsigned)COUNT_OF(names) ? names[precision] : NULL;
 }
 
 static wick_status check_options(const wick_model_options *options) {
     if (!wick_precision_name(options->precision)) return REFUSE("%d is no precision", options->precision);
-    if (options->threads < 0 || options->threads > MAX_THREADS)
-        return REFUSE("threads must be from 0 to %d", MAX_THREADS);
     if (options->max_batch < 0 || options->max_batch > INT32_MAX)
         return REFUSE("max_batch must be from 0 to %d", INT32_MAX);
-    if (options->debug > ALL_DEBUG_SWITCHES) return REFUSE("debug has an unknown switch");
-    if (!options->allocator.allocate != !options->allocator.release)
-        return REFUSE("an allocator needs both of its functions");
     return WICK_OK;
 }
 

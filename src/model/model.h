@@ -81,6 +81,7 @@ struct wick_model {
     parameter_place *places;
     bool *has_gradient;   /* for each parameter */
     bool is_accumulating; /* the gradients are all wick_accumulate's, and the state has their count */
+    bool has_fresh_int8;
     char **parameter_names;
     bool *feeds_output;      /* for each node */
     int64_t inference_batch; /* predictions go through in pieces of this many samples */
@@ -122,6 +123,8 @@ static inline const parameter *parameter_at(const wick_model *model, int index) 
 static inline device_state *model_state(const wick_model *model) {
     return (device_state *)model->spaces[SPACE_STATE].memory;
 }
+
+static inline void note_weights_changed(wick_model *model) { model->forward.valid = model->has_fresh_int8 = false; }
 
 static inline bool is_averaged(const wick_model *model, int index) {
     return parameter_at(model, index)->trainable &&

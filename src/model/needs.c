@@ -2,6 +2,7 @@
 #include "model/needs.h"
 
 #include "core/options.h"
+#include "model/quantized.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -28,6 +29,7 @@ static wick_status grow_for(wick_model *model, request r, space_sizes *sizes) {
     TRY(model_plan(model, &r, &c));
     for (space s = SPACE_GRADIENTS; s <= SPACE_AVERAGE; s++)
         if (c->plan.used_spaces >> s & 1) sizes->bytes[s] = model->weight_bytes;
+    if (c->plan.used_spaces >> SPACE_QUANTIZED & 1) sizes->bytes[SPACE_QUANTIZED] = quantized_bytes(model);
     sizes->bytes[SPACE_ARENA] = larger(sizes->bytes[SPACE_ARENA], c->plan.arena_bytes);
     sizes->bytes[SPACE_TAPE] = larger(sizes->bytes[SPACE_TAPE], c->tape_bytes);
     return WICK_OK;
@@ -111,6 +113,7 @@ wick_status wick_describe_plan(wick_model *model, int64_t batch, const char **te
                                                    [SPACE_MOMENT1] = "first moments",
                                                    [SPACE_MOMENT2] = "second moments",
                                                    [SPACE_AVERAGE] = "averaged weights",
+                                                   [SPACE_QUANTIZED] = "weights in int8",
                                                    [SPACE_STATE] = "settings and counters"};
     REQUIRE(model);
     REQUIRE(text);

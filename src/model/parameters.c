@@ -26,7 +26,7 @@ wick_status parameter_transfer(wick_model *model, int index, space s, binding bu
     if (!buffer.is_output && place.packed_offset >= 0)
         program_emit(&p, (op){OP_PACK, {x}, .out = {program_copy_value(&p, place)}});
     TRY(model_run_program(model, &p, &buffer, 1));
-    if (!buffer.is_output && s == SPACE_WEIGHTS) model->forward.valid = false;
+    if (!buffer.is_output && s == SPACE_WEIGHTS) note_weights_changed(model);
     if (!buffer.is_output && s == SPACE_GRADIENTS) model->has_gradient[index] = true;
     if (!buffer.is_output && s == SPACE_AVERAGE) model->places[index].has_average = true;
     return WICK_OK;

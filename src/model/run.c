@@ -1,4 +1,5 @@
 /* The cache of plans, running them, and reading what they record. */
+#include "model/quantized.h"
 #include "model/team.h"
 
 #include <inttypes.h>
@@ -85,7 +86,7 @@ static void advance(wick_model *model, const compiled *c, int64_t steps) {
     if (r->training && r->kind != RUN_BACKWARD) model->clock.draws += (uint64_t)steps;
     if (c->plan.program.summary.is_step) {
         model->clock.step += (uint64_t)steps;
-        model->forward.valid = false;
+        note_weights_changed(model);
     }
 }
 
@@ -104,6 +105,7 @@ static wick_status run_in_team(wick_model *model, const compiled *c, run_context
 wick_status model_run(wick_model *model, const compiled *c, call *arguments, int64_t steps) {
     const request *r = &c->request;
     TRY(check_plan_may_run(model, &c->plan));
+    if (c->plan.used_spaces >> SPACE_QUANTIZED & 1) TRY(quantized_refresh(model));
     TRY(space_reserve(model, SPACE_CACHE, c->cache_bytes));
     TRY(space_reserve(model, SPACE_TOTALS, c->totals_bytes));
     TRY(spaces_reserve_for(model, &c->plan, c->tape_bytes));

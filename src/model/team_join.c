@@ -77,7 +77,7 @@ static wick_status take_state(wick_model *model) {
         if (is_averaged(model, i)) TRY(take_word(model, &has_average));
         model->places[i].has_average = has_average;
     }
-    model->forward.valid = false;
+    note_weights_changed(model);
     return WICK_OK;
 }
 

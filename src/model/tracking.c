@@ -104,7 +104,7 @@ static wick_status move_stretches(wick_model *model, binding source, const stret
         if (model->places[i].packed_offset >= 0)
             program_emit(
                 &p, (op){OP_PACK, {moved}, .out = {program_copy_value(&p, parameter_value(model, i, SPACE_WEIGHTS))}});
-    model->forward.valid = false;
+    note_weights_changed(model);
     return model_run_program(model, &p, bindings, count);
 }
 

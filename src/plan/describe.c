@@ -55,6 +55,7 @@ void plan_describe(const plan *pl, text_builder *text) {
                                         [LAUNCH_CONV_GRADIENTS] = "conv gradients",
                                         [LAUNCH_ATTENTION] = "attention",
                                         [LAUNCH_ROW_SUMS] = "row sums",
+                                        [LAUNCH_QUANTIZE] = "quantize",
                                         [LAUNCH_SQUARES] = "squares",
                                         [LAUNCH_CALL] = "call",
                                         [LAUNCH_NARROW_MLP] = "narrow network"};

@@ -45,6 +45,7 @@ typedef enum {
     LAUNCH_CONV_GRADIENTS, /* OP_CONV_OUTER */
     LAUNCH_ATTENTION,      /* one OP_ATTENTION or OP_ATTENTION_SLOPE */
     LAUNCH_ROW_SUMS,       /* one OP_ROW_SUMS */
+    LAUNCH_QUANTIZE,       /* one OP_QUANTIZE */
     LAUNCH_SQUARES,        /* OP_SQUARES */
     LAUNCH_CALL,           /* one OP_CALL */
     LAUNCH_NARROW_MLP      /* loads, products, a loss and weight gradients: see narrow_mlp.c */

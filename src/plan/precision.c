@@ -66,7 +66,7 @@ static value_id packed_form(program *p, value_id weights, wick_type type, bool t
 }
 
 static value_id narrowed(program *p, value_id x, wick_type narrow, type_need *needs) {
-    if (value_of(p, x)->type == narrow) return x;
+    if (value_of(p, x)->type == narrow || value_of(p, x)->type == WICK_INT8) return x;
     if (needs[x].narrowed) return needs[x].narrowed;
     if (value_of(p, x)->packed_offset >= 0) return needs[x].narrowed = packed_form(p, x, narrow, false);
     value_id copy = program_map(p, FN_COPY, x, 0);

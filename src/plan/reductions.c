@@ -52,7 +52,9 @@ bool readers_add_parts(const program *p, value_id x) {
 
 int64_t inner_parts(const program *p, const op *o, const target *t) {
     const value *out = value_of(p, o->out[0]);
-    if (o->kind != OP_PRODUCT || !target_is_gpu(t) || value_of(p, o->in[0])->cols < 4096 || uses_library(o)) return 1;
+    if (o->kind != OP_PRODUCT || !target_is_gpu(t) || value_of(p, o->in[0])->cols < 4096 || uses_library(o) ||
+        op_is_quantized(o))
+        return 1;
     return larger(1, smaller(value_of(p, o->in[0])->cols / 512,
                              t->processors / (divide_up(out->rows, 32) * divide_up(out->cols, 32))));
 }

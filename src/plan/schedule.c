@@ -1,5 +1,6 @@
 /* Cuts the list of ops into launches. */
 #include "plan/passes.h"
+#include "plan/row_pass.h"
 
 #include <string.h>
 
@@ -21,7 +22,7 @@ static bool saves_a_pass(const program *p, const op *o) {
 
 void choose_library(program *p, const target *t) {
     FOR_EACH (o, p->ops) {
-        if (!t->has_library || (o->kind != OP_PRODUCT && o->kind != OP_OUTER)) continue;
+        if (!t->has_library || op_is_quantized(o) || (o->kind != OP_PRODUCT && o->kind != OP_OUTER)) continue;
         const value *a = value_of(p, o->in[0]), *result = value_of(p, o->out[0]);
         int64_t weights = a->cols * result->cols;
         if (weights <= CHAIN_WEIGHT_LIMIT || weights * a->rows < LIBRARY_WORK_THRESHOLD) continue;
@@ -40,6 +41,7 @@ static int64_t chain_weight_limit(int64_t rows, const target *t) {
 static launch_kind kind_for(const program *p, int index, const target *t) {
     const op *o = &p->ops.items[index];
     if (uses_library(o)) return LAUNCH_LIBRARY;
+    if (op_is_quantized(o)) return LAUNCH_PRODUCT;
     switch (o->kind) {
     case OP_PRODUCT: {
         const value *weights = value_of(p, o->in[1]);
@@ -60,6 +62,7 @@ static launch_kind kind_for(const program *p, int index, const target *t) {
     case OP_COLUMN_SUMS: return LAUNCH_GRADIENTS;
     case OP_COLLECT: return LAUNCH_COLLECT;
     case OP_SQUARES: return LAUNCH_SQUARES;
+    case OP_QUANTIZE: return LAUNCH_QUANTIZE;
     case OP_CALL: return LAUNCH_CALL;
     case OP_ROW_SUMS: return LAUNCH_ROW_SUMS;
     case OP_ATTENTION:
@@ -84,7 +87,9 @@ static bool can_join(const program *p, const launch *l, const op *o, const targe
     if (l->kind == LAUNCH_UPDATE && (o->kind == OP_TALLY || o->kind == OP_FINISH)) return true;
     if (!t->fuse || reads_across_blocks(p, l, o)) return false;
     switch (l->kind) {
-    case LAUNCH_CHAIN: return op_rows(p, o) == op_rows(p, o - 1) && chain_fits(p, l->first_op, l->op_count + 1, t);
+    case LAUNCH_CHAIN:
+        return op_rows(p, o) == op_rows(p, o - 1) && !prefers_own_launch(p, o, t) && !prefers_own_launch(p, o - 1, t) &&
+               chain_fits(p, l->first_op, l->op_count + 1, t);
     case LAUNCH_GRADIENTS: return l->op_count < MAX_GRADIENT_JOBS;
     case LAUNCH_COEFFICIENTS: return l->op_count < MAX_NORM_JOBS;
     case LAUNCH_CONV_GRADIENTS: return l->op_count < MAX_CONV_JOBS;

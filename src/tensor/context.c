@@ -7,21 +7,11 @@
 
 #include <stdlib.h>
 
-enum {
-    MAX_THREADS = 1024,
-    DEBUG_SWITCHES = WICK_NO_FUSION | WICK_NO_EARLY_LAUNCH | WICK_NO_REPLAY | WICK_GUARD_MEMORY
-};
-
 static wick_status set_up(wick_context *context, const wick_context_options *options) {
-    if (options->threads < 0 || options->threads > MAX_THREADS)
-        return REFUSE("threads must be from 0 to %d", MAX_THREADS);
-    if (options->debug & ~(uint64_t)DEBUG_SWITCHES) return REFUSE("debug has an unknown switch");
-    if (!options->allocator.allocate != !options->allocator.release)
-        return REFUSE("an allocator needs both of its functions");
     /* A graph would freeze the operands' addresses. A device without tensor cores turns bf16 down. */
     context->options = (wick_model_options){.device = options->device,
                                             .precision = WICK_BF16,
-                                            .threads = (int32_t)options->threads,
+                                            .threads = (int32_t)larger(-1, smaller(options->threads, INT32_MAX)),
                                             .stream = options->stream,
                                             .debug = options->debug | WICK_NO_REPLAY,
                                             .allocator = options->allocator};

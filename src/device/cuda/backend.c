@@ -128,11 +128,9 @@ static wick_status open_stream(cuda_device *d, CUstream callers) {
 }
 
 static void set_precision(device *d, wick_precision precision) {
-    static const wick_type narrow_types[] = {[WICK_F32] = WICK_FLOAT32,
-                                             [WICK_BF16] = WICK_BFLOAT16,
-                                             [WICK_F64] = WICK_FLOAT64,
-                                             [WICK_TF32] = WICK_FLOAT32,
-                                             [WICK_F16] = WICK_FLOAT16};
+    static const wick_type narrow_types[] = {
+        [WICK_F32] = WICK_FLOAT32,  [WICK_BF16] = WICK_BFLOAT16, [WICK_F64] = WICK_FLOAT64,
+        [WICK_TF32] = WICK_FLOAT32, [WICK_F16] = WICK_FLOAT16,   [WICK_I8] = WICK_BFLOAT16};
     d->precision = precision;
     d->target.narrow = narrow_types[precision];
     d->target.rounds_to_tf32 = precision == WICK_TF32;

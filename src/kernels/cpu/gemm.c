@@ -2,6 +2,7 @@
  * standard input at exit, none of which a guest may do. */
 #include "kernels/cpu/gemm.h"
 
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -18,13 +19,28 @@ struct gemm_entry {
     size_t code_bytes;
 };
 
-vector_set host_vectors(void) {
+static vector_set widest_vectors(void) {
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq"))
         return VECTORS_AVX512;
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return VECTORS_AVX2;
 #endif
     return VECTORS_PLAIN;
+}
+
+static vector_set chosen_vectors;
+
+static void choose_vectors(void) {
+    const char *limit = getenv("WICK_CPU_VECTORS");
+    chosen_vectors = widest_vectors();
+    if (limit && !strcmp(limit, "plain")) chosen_vectors = VECTORS_PLAIN;
+    if (limit && !strcmp(limit, "avx2") && chosen_vectors > VECTORS_AVX2) chosen_vectors = VECTORS_AVX2;
+}
+
+vector_set host_vectors(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, choose_vectors);
+    return chosen_vectors;
 }
 
 static void generate(struct gemm_entry *entry) {

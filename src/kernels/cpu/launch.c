@@ -102,7 +102,8 @@ void VARIANT(cpu_run_launch)(const cpu_launch *work) {
     case LAUNCH_SQUARES: run_squares(work); break;
     case LAUNCH_COLLECT: run_collect(work); break;
     case LAUNCH_UPDATE: run_update(work); break;
-    case LAUNCH_CALL:              /* the device makes it */
-    case LAUNCH_NARROW_MLP: break; /* only a GPU has it */
+    case LAUNCH_CALL: /* the device makes it */
+    case LAUNCH_QUANTIZE:
+    case LAUNCH_NARROW_MLP: break; /* only a GPU has these two */
     }
 }

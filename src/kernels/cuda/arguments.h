@@ -132,6 +132,7 @@ typedef struct {
     int32_t tiles, part_length; /* a part of the result sums this much of the inner size */
     scalar_pair scalar;
     place bias, other, out, bare;
+    const float *row_scales, *col_scales; /* for int8 */
     /* If the launch loads its own left operand: */
     sample_order order;
     buffer_args buffer;

@@ -48,7 +48,8 @@ template <class T, int WIDTH, int STEP, bool TRANSPOSED, bool SWIZZLED = false> 
 // The eight warps split the tile, and what is left over of them splits k. Small tiles take long steps of k, so that
 // a small product has all its loads in flight at once.
 template <class T, tile_size SIZE, bool A_TRANSPOSED, bool B_TRANSPOSED> struct BlockProduct {
-    static constexpr bool IS_HUGE = SIZE == TILE_HUGE, BY_WARPGROUPS = IS_HUGE && sizeof(T) == 2;
+    static constexpr bool IS_HUGE = SIZE == TILE_HUGE, BY_WARPGROUPS = IS_HUGE && sizeof(T) == 2,
+                          IS_INT8 = std::is_same_v<T, int8_pair>;
     static constexpr int HEIGHT = TILE_HEIGHT(SIZE), WIDTH = TILE_WIDTH(SIZE),
                          STEP = (IS_HUGE ? 128 : 8192 / HEIGHT) / sizeof(T);
     static constexpr int STAGES = SIZE == TILE_SMALL                   ? MAX_LOADED_INNER / STEP
@@ -154,8 +155,9 @@ template <class T, tile_size SIZE, bool A_TRANSPOSED, bool B_TRANSPOSED> struct 
         }
     }
 
-    // Leaves the result for sums(). It shows each stage of the left operand to `visit`.
-    template <class Visit> DEVICE void run(Visit visit) const {
+    // Leaves the result for sums(). It shows each stage of the left operand to `visit`. Sums of int8 are multiplied by
+    // scale(row, col).
+    template <class Visit, class Scale = int> DEVICE void run(Visit visit, Scale scale = {}) const {
         int warp = warp_index(), share = warp / (WARPS_DOWN * WARPS_ACROSS);
         int row = warp / WARPS_ACROSS % WARPS_DOWN * DOWN * 16, col = warp % WARPS_ACROSS * ACROSS * 16;
         SharedOperand<T, A_TRANSPOSED> left{shared, A::ROW_BYTES};
@@ -164,14 +166,19 @@ template <class T, tile_size SIZE, bool A_TRANSPOSED, bool B_TRANSPOSED> struct 
         right.at = right.address(col, share * 16);
         WarpProduct<T, DOWN, ACROSS> product;
         auto add_stage = [&](int offset, auto refill) {
-            if constexpr (BY_WARPGROUPS)
-                start_warpgroup_product<T, A_TRANSPOSED, B_TRANSPOSED>(product.sums[0][0].at, left.at + offset,
-                                                                       right.at + offset);
-            refill();
-            visit(shared + offset);
-            if constexpr (BY_WARPGROUPS) {
-                finish_sums<64>(product.sums[0][0].at);
+            [[maybe_unused]] Real<T> *sums = product.sums[0][0].at;
+            auto meanwhile = [&] {
+                refill();
+                visit(shared + offset);
+            };
+            if constexpr (BY_WARPGROUPS && IS_INT8) {
+                add_int8_product(sums, left.at + offset, right.at + offset, meanwhile);
+            } else if constexpr (BY_WARPGROUPS) {
+                start_warpgroup_product<T, A_TRANSPOSED, B_TRANSPOSED>(sums, left.at + offset, right.at + offset);
+                meanwhile();
+                finish_sums<64>(sums);
             } else {
+                meanwhile();
                 UNROLLED_FOR (int k = 0; k < STEP; k += K_SHARES * 16)
                     if (STEP >= K_SHARES * 16 || share * 16 < STEP)
                         product.add(left.moved(offset), right.moved(offset), k);
@@ -181,6 +188,12 @@ template <class T, tile_size SIZE, bool A_TRANSPOSED, bool B_TRANSPOSED> struct 
             for_huge_stages(add_stage);
         else
             for_stages(add_stage);
+        if constexpr (IS_INT8)
+            product.for_tiles([&](int m, int n, auto &tile) {
+                UNROLLED_FOR (int i = 0; i < 8; i++)
+                    tile[i] = float(int(__float_as_uint(tile[i]))) *
+                              scale(row + m * 16 + product.row_of(i), col + n * 16 + product.col_of(i));
+            });
         __syncthreads();
         product.store_tiles([&](int r, int c) { return sum_address(share, row + r, col + c); });
         __syncthreads();

@@ -40,10 +40,14 @@ static bool is_plain_product(const product_args *args) {
 static void describe_product(const call_source *from, kernel_call *call) {
     const op *first = launch_op(from->plan, from->launch), *o = first + from->launch->op_count - 1;
     const value *out = value_in(from, o->out[0]);
-    int64_t inner = value_in(from, o->in[0])->cols, part_length = round_up(divide_up(inner, out->parts), 8);
+    bool is_int8 = op_is_quantized(o);
+    kernel_choice (*choose_product)(tile_size, bool, int64_t) =
+        is_int8 ? choose_int8_product : kernels_for(from->target)->product;
+    int64_t inner = divide_up(value_in(from, o->in[0])->cols, is_int8 ? 2 : 1),
+            part_length = round_up(divide_up(inner, out->parts), 8);
     for (tile_size size = out->parts > 1 ? TILE_MEDIUM : TILE_SMALL; size <= TILE_LARGE; size++) {
         if (size == TILE_WIDE) continue;
-        call->kernel = kernels_for(from->target)->product(size, o->transposed, part_length);
+        call->kernel = choose_product(size, o->transposed, part_length);
         call->blocks = count_tiles(out->rows, out->cols, size);
         if (call->blocks <= 2 * (int64_t)from->target->processors &&
             call->kernel.shared_bytes <= from->target->shared_bytes)
@@ -52,7 +56,7 @@ static void describe_product(const call_source *from, kernel_call *call) {
     if (target_has_huge_tiles(from->target) && out->parts == 1 &&
         4 * count_tiles(out->rows, out->cols, TILE_HUGE) >= 3 * (int64_t)from->target->processors &&
         3 * count_tiles(out->rows, out->cols, TILE_HUGE) <= call->blocks) {
-        call->kernel = kernels_for(from->target)->product(TILE_HUGE, o->transposed, part_length);
+        call->kernel = choose_product(TILE_HUGE, o->transposed, part_length);
         call->blocks = count_tiles(out->rows, out->cols, TILE_HUGE);
     }
     call->args.product = (product_args){.a = operand_of(from, o->in[0]),
@@ -67,7 +71,10 @@ static void describe_product(const call_source *from, kernel_call *call) {
                                         .bias = memory_place(from, o->in[2]),
                                         .other = memory_place(from, o->in[3]),
                                         .out = memory_place(from, o->out[0]),
-                                        .bare = memory_place(from, o->out[1])};
+                                        .bare = memory_place(from, o->out[1]),
+                                        .row_scales = (const float *)address_of(from, o->in[PRODUCT_SCALES]),
+                                        .col_scales = (const float *)address_of(from, o->in[PRODUCT_WEIGHT_SCALES])};
+    if (is_int8) call->args.product.a.stride = call->args.product.b.stride /= 2;
     call->args.product.is_plain = is_plain_product(&call->args.product);
     call->blocks *= out->parts;
     if (out->parts > 1) call->args.product.out.row_bytes = (int32_t)value_row_bytes(out);
@@ -233,7 +240,8 @@ void describe_call(const call_source *from, kernel_call *call) {
     call->threads = BLOCK_THREADS;
     switch (from->launch->kind) {
     case LAUNCH_CHAIN:
-        if (!describe_norm_pass(from, call) && !describe_load_pixels(from, call)) describe_chain(from, call);
+        if (!describe_row_pass(from, call) && !describe_norm_pass(from, call) && !describe_load_pixels(from, call))
+            describe_chain(from, call);
         break;
     case LAUNCH_PRODUCT: describe_product(from, call); break;
     case LAUNCH_RESHAPE: describe_reshape(from, call); break;
@@ -246,6 +254,7 @@ void describe_call(const call_source *from, kernel_call *call) {
     case LAUNCH_CONV_GRADIENTS: describe_conv_gradients(from, call); break;
     case LAUNCH_ATTENTION: describe_attention(from, call); break;
     case LAUNCH_ROW_SUMS: describe_row_sums(from, call); break;
+    case LAUNCH_QUANTIZE: describe_quantize(from, call); break;
     case LAUNCH_SQUARES: describe_squares(from, call); break;
     case LAUNCH_NARROW_MLP: describe_narrow_mlp(from, call); break;
     case LAUNCH_CALL:

@@ -27,6 +27,7 @@ typedef struct {
         narrow_mlp_args narrow_mlp;
         attention_args attention;
         row_sums_args row_sums;
+        row_pass_args row_pass;
         char most[8192];
     } args;
 } kernel_call;
@@ -47,6 +48,9 @@ void describe_chain(const call_source *from, kernel_call *call);
 void describe_stream(const call_source *from, chain_args *args);
 
 void describe_narrow_mlp(const call_source *from, kernel_call *call);
+/* False if the chain is not one op that can be a row pass. */
+bool describe_row_pass(const call_source *from, kernel_call *call);
+void describe_quantize(const call_source *from, kernel_call *call);
 /* False if the chain is no norm_pass. */
 bool describe_norm_pass(const call_source *from, kernel_call *call);
 void describe_attention(const call_source *from, kernel_call *call);

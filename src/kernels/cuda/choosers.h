@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/image_arguments.h"
 #include "kernels/cuda/narrow_mlp_arguments.h"
+#include "kernels/cuda/row_pass_arguments.h"
 #include "kernels/cuda/sequence_arguments.h"
 
 #ifdef __cplusplus
@@ -23,6 +24,7 @@ enum { WARPGROUP_THREADS = 128 };
     X(narrow, product, tile_size size, bool transposed, int64_t inner) \
     X(narrow, loading_product, int64_t inner)                          \
     X(narrow, gradients, tile_size size, bool is_fused, int64_t inner) \
+    X(narrow, row_pass, op_kind kind, int variant)                     \
     X(narrow, reshape, void)                                           \
     X(narrow, collect, void)                                           \
     X(narrow, squares, void)                                           \
@@ -57,7 +59,9 @@ typedef struct {
 } kernel_choosers;
 
 const kernel_choosers *kernels_for(const target *t);
-/* It exists in bf16 only. */
+/* These exist in bf16 only. The inner size of a product of int8 counts pairs. */
+kernel_choice choose_quantize(void);
+kernel_choice choose_int8_product(tile_size size, bool transposed, int64_t inner);
 kernel_choice choose_narrow_mlp(int layers, int outputs);
 
 #ifdef __cplusplus

@@ -100,13 +100,13 @@ DEVICE bool finish_usual_tile(const product_args &args, const Arguments &...argu
     return false;
 }
 
-template <class T, tile_size SIZE, bool TRANSPOSED, bool LOADS = false>
+template <class T, tile_size SIZE, bool TRANSPOSED, bool LOADS = false, class Operand = T>
 __global__ void __launch_bounds__(BLOCK_THREADS, SIZE == TILE_SMALL && sizeof(T) < 8 ? 4
                                                  : sizeof(T) > 2                     ? 1
                                                  : SIZE == TILE_HUGE                 ? 2
                                                                                      : 3)
     product_kernel(const __grid_constant__ product_args args) {
-    using Block = BlockProduct<T, SIZE, false, !TRANSPOSED>;
+    using Block = BlockProduct<Operand, SIZE, false, !TRANSPOSED>;
     // A thread takes N values in each of a few rows.
     constexpr int N = SIZE == TILE_HUGE ? 8 : Block::WIDTH / 8, GROUPS = Block::WIDTH / N,
                   ROW_STEP = BLOCK_THREADS / GROUPS, AT_ONCE = SIZE == TILE_HUGE ? 2 : 1;
@@ -138,7 +138,11 @@ __global__ void __launch_bounds__(BLOCK_THREADS, SIZE == TILE_SMALL && sizeof(T)
         SIZE == TILE_HUGE && args.other.data && first_row + threadIdx.x / 2 < args.rows && first_col + half < args.cols)
         prefetch_to_cache(args.other.data + int64_t(first_row + threadIdx.x / 2) * args.other.row_bytes +
                           (first_col + half) * sizeof(T));
-    block.run();
+    block.run([](const char *) {},
+              [&](int row, int col) {
+                  return args.row_scales[min(first_row + row, args.rows - 1)] *
+                         args.col_scales[min(first_col + col, args.cols - 1)];
+              });
     stamp(args.run, 3);
     if (SIZE == TILE_HUGE) load_bias();
     if constexpr (Block::BY_WARPGROUPS)
@@ -162,22 +166,31 @@ __global__ void __launch_bounds__(BLOCK_THREADS, SIZE == TILE_SMALL && sizeof(T)
     stamp(args.run, 4);
 }
 
-template <class T, tile_size SIZE> static kernel_choice choose_product(bool transposed, int64_t inner) {
-    if (transposed)
-        return choose(product_kernel<T, SIZE, true>, BlockProduct<T, SIZE, false, false>::shared_bytes(inner));
-    return choose(product_kernel<T, SIZE, false>, BlockProduct<T, SIZE, false, true>::shared_bytes(inner));
+template <class T, class Operand, tile_size SIZE> static kernel_choice choose_product(bool transposed, int64_t inner) {
+    if constexpr (std::is_same_v<T, Operand>)
+        if (!transposed)
+            return choose(product_kernel<T, SIZE, false>, BlockProduct<T, SIZE, false, true>::shared_bytes(inner));
+    return choose(product_kernel<T, SIZE, true, false, Operand>,
+                  BlockProduct<Operand, SIZE, false, false>::shared_bytes(inner));
+}
+
+template <class T, class Operand = T> static kernel_choice choose_size(tile_size size, bool transposed, int64_t inner) {
+    if constexpr (sizeof(T) < 8)
+        if (size == TILE_HUGE) return choose_product<T, Operand, TILE_HUGE>(transposed, inner);
+    if (size == TILE_SMALL) return choose_product<T, Operand, TILE_SMALL>(transposed, inner);
+    return size == TILE_MEDIUM ? choose_product<T, Operand, TILE_MEDIUM>(transposed, inner)
+                               : choose_product<T, Operand, TILE_LARGE>(transposed, inner);
 }
 
 kernel_choice CHOOSER(product)(tile_size size, bool transposed, int64_t inner) {
-    return with_narrow([&](auto type) {
-        using T = decltype(type);
-        if constexpr (sizeof(T) < 8)
-            if (size == TILE_HUGE) return choose_product<T, TILE_HUGE>(transposed, inner);
-        if (size == TILE_SMALL) return choose_product<T, TILE_SMALL>(transposed, inner);
-        return size == TILE_MEDIUM ? choose_product<T, TILE_MEDIUM>(transposed, inner)
-                                   : choose_product<T, TILE_LARGE>(transposed, inner);
-    });
+    return choose_size<Narrow>(size, transposed, inner);
 }
+
+#ifdef WICK_NARROW_IS_bf16
+kernel_choice choose_int8_product(tile_size size, bool transposed, int64_t inner) {
+    return choose_size<bf16, int8_pair>(size, transposed, inner);
+}
+#endif
 
 kernel_choice CHOOSER(loading_product)(int64_t inner) {
     return choose(product_kernel<Narrow, TILE_SMALL, true, true>, OperandLoader<Narrow>::Block::shared_bytes(inner));

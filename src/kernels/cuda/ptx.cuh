@@ -94,17 +94,29 @@ template <bool TRANSPOSED> DEVICE Fragment load_matrices(const char *row) {
     return f;
 }
 
+// Two int8 along k move as one 16-bit value does. Their sums are int32, in the bits of a float.
+struct int8_pair {
+    uint16_t bits;
+};
+
 // Adds a 16 by 8 product over 32 bytes of k to four sums. A T of four bytes is cut to TF32.
 template <class T> DEVICE void mma(float *sums, const Fragment &a, uint32_t b0, uint32_t b1) {
-#define MMA(shape_and_types)                                                                         \
+#define MMA_ON(kind, s, shape_and_types)                                                             \
     asm("mma.sync.aligned." shape_and_types " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                 \
+        : kind(s[0]), kind(s[1]), kind(s[2]), kind(s[3])                                             \
         : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), "r"(b1))
+#define MMA(shape_and_types) MMA_ON("+f", sums, shape_and_types)
     if constexpr (std::is_same_v<T, __nv_bfloat16>)
         MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
     else if constexpr (std::is_same_v<T, __half>)
         MMA("m16n8k16.row.col.f32.f16.f16.f32");
-    else
+    else if constexpr (std::is_same_v<T, int8_pair>) {
+        uint32_t whole[4];
+        UNROLLED_FOR (int i = 0; i < 4; i++) whole[i] = __float_as_uint(sums[i]);
+        MMA_ON("+r", whole, "m16n8k32.row.col.s32.s8.s8.s32");
+        UNROLLED_FOR (int i = 0; i < 4; i++) sums[i] = __uint_as_float(whole[i]);
+    } else
         MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
 #undef MMA
+#undef MMA_ON
 }

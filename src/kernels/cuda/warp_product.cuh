@@ -88,7 +88,7 @@ template <class T, int DOWN = 1, int ACROSS = 1> struct WarpProduct {
             multiply_split<2>(f);
         } else if constexpr (HAS_TENSOR_CORES && sizeof(T) <= 4) {
             UNROLLED_FOR (int step = 0; step < 16; step += 32 / sizeof(T)) add_on_tensor_cores(a, b, k + step);
-        } else {
+        } else if constexpr (!std::is_same_v<T, int8_pair>) { // without tensor cores, no plan has those
             add_plainly(a, b, k);
         }
     }

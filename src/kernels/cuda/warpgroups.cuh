@@ -58,6 +58,27 @@ DEVICE void start_warpgroup_product(float *sums, const char *a, const char *b) {
     commit_products();
 }
 
+// The same for int8, whose sums are int32 in the bits of floats. It calls `meanwhile`, and then waits.
+template <class Work> DEVICE void add_int8_product(float *sums, const char *a, const char *b, Work meanwhile) {
+#define FOUR_WHOLE(i) "+r"(whole[i]), "+r"(whole[i + 1]), "+r"(whole[i + 2]), "+r"(whole[i + 3])
+#define SIXTEEN_WHOLE(i) FOUR_WHOLE(i), FOUR_WHOLE(i + 4), FOUR_WHOLE(i + 8), FOUR_WHOLE(i + 12)
+#define ALL_WHOLE SIXTEEN_WHOLE(0), SIXTEEN_WHOLE(16), SIXTEEN_WHOLE(32), SIXTEEN_WHOLE(48)
+    uint32_t whole[64];
+    UNROLLED_FOR (int i = 0; i < 64; i++) whole[i] = __float_as_uint(sums[i]);
+    WARPGROUP_ASM("wgmma.fence.sync.aligned;" : ALL_WHOLE::"memory");
+    UNROLLED_FOR (int k = 0; k < 64; k += 16)
+        WARPGROUP_ASM("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" FIRST_32 "," NEXT_32 "}, %64, %65, 1;"
+                      : ALL_WHOLE
+                      : "l"(describe_panels<false>(a, k)), "l"(describe_panels<false>(b, k)));
+    commit_products();
+    meanwhile();
+    WARPGROUP_ASM("wgmma.wait_group.sync.aligned 0;" : ALL_WHOLE::"memory");
+    UNROLLED_FOR (int i = 0; i < 64; i++) sums[i] = __uint_as_float(whole[i]);
+#undef FOUR_WHOLE
+#undef SIXTEEN_WHOLE
+#undef ALL_WHOLE
+}
+
 // From here on, all is in bfloat16. A 64 by 64 product of up to four fragments with one panel.
 template <bool B_TRANSPOSED, bool ADDS>
 DEVICE void start_square_product(float *sums, Fragment *a, const char *b, int steps = 4) {

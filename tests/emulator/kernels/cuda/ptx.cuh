@@ -93,6 +93,18 @@ template <bool TRANSPOSED> Fragment load_matrices(const char *row) {
     return f;
 }
 
+struct int8_pair {
+    uint16_t bits;
+};
+
+inline int dot_bytes(uint32_t a, uint32_t b) {
+    int sum = 0;
+    for (int shift = 0; shift < 32; shift += 8) sum += int8_t(a >> shift) * int8_t(b >> shift);
+    return sum;
+}
+
+inline void add_whole(float &sum, int term) { sum = same_bits<float>(same_bits<uint32_t>(sum) + term); }
+
 template <class T> float part_of(uint32_t word, int shift) {
     if constexpr (std::is_same_v<T, __half>)
         return float(same_bits<T>(uint16_t(word >> shift)));
@@ -112,7 +124,12 @@ template <class T> void mma(float *sums, const Fragment &a, uint32_t b0, uint32_
     const lane_words *lanes = emulate_exchange(mine, sizeof mine);
     int group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
     for (int i = 0; i < 4; i++)
-        for (int k = 0; k < 8; k++)
-            sums[i] += dot_words<T>(lanes[4 * group + k % 4][i / 2 + k / 4 * 2],
-                                    lanes[4 * (2 * member + i % 2) + k % 4][4 + k / 4]);
+        for (int k = 0; k < 8; k++) {
+            uint32_t left = lanes[4 * group + k % 4][i / 2 + k / 4 * 2],
+                     right = lanes[4 * (2 * member + i % 2) + k % 4][4 + k / 4];
+            if constexpr (std::is_same_v<T, int8_pair>)
+                add_whole(sums[i], dot_bytes(left, right));
+            else
+                sums[i] += dot_words<T>(left, right);
+        }
 }

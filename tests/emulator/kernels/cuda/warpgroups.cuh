@@ -14,19 +14,32 @@ template <int COUNT> void finish_sums(float *) {}
 
 inline float half_of(uint32_t pair, int second) { return part_of<__nv_bfloat16>(pair, 16 * second); }
 
+inline uint16_t bits_in_panels(const char *panels, int row, int col) {
+    return *reinterpret_cast<const uint16_t *>(panels + col / 64 * 8192 + row * 128 + (col / 8 ^ row) % 8 * 16 +
+                                               col % 8 * 2);
+}
+
 template <class T = __nv_bfloat16> auto in_panels(const char *panels, bool transposed) {
     return [=](int own, int k) {
-        int row = transposed ? k : own, col = transposed ? own : k;
-        return part_of<T>(*reinterpret_cast<const uint16_t *>(panels + col / 64 * 8192 + row * 128 +
-                                                              (col / 8 ^ row) % 8 * 16 + col % 8 * 2),
-                          0);
+        return part_of<T>(bits_in_panels(panels, transposed ? k : own, transposed ? own : k), 0);
     };
 }
 
-template <class A, class B> void add_products(float *sums, int count, A a, B b) {
+template <class Visit> void for_terms(int count, Visit visit) {
     int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, col = threadIdx.x % 4 * 2;
     for (int i = 0; i < count; i++)
-        for (int k = 0; k < 64; k++) sums[i] += a(row + i / 2 % 2 * 8, k) * b(col + i % 2 + i / 4 * 8, k);
+        for (int k = 0; k < 64; k++) visit(i, row + i / 2 % 2 * 8, col + i % 2 + i / 4 * 8, k);
+}
+
+template <class A, class B> void add_products(float *sums, int count, A a, B b) {
+    for_terms(count, [&](int i, int row, int col, int k) { sums[i] += a(row, k) * b(col, k); });
+}
+
+template <class Work> void add_int8_product(float *sums, const char *a, const char *b, Work meanwhile) {
+    for_terms(64, [&](int i, int row, int col, int k) {
+        add_whole(sums[i], dot_bytes(bits_in_panels(a, row, k), bits_in_panels(b, col, k)));
+    });
+    meanwhile();
 }
 
 template <class T, bool A_TRANSPOSED, bool B_TRANSPOSED>
