@@ -192,7 +192,7 @@ static wick_model *calculating(void) {
     INSIST(wick_tensor_read(x, values, sizeof values));
     INSIST(wick_write_parameter(model, &(wick_buffer){"dense_1.weight", values, WICK_SHAPE(2)}));
     wick_tensor *all[] = {x, image, rows, y, wide, many, some, total};
-    for (int i = 0; i < COUNT_OF(all); i++) wick_tensor_free(all[i]);
+    for (size_t i = 0; i < sizeof all / sizeof(wick_tensor *); i++) wick_tensor_free(all[i]);
     wick_context_free(context);
     return model;
 }

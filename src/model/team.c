@@ -5,16 +5,13 @@
 
 #include <stdio.h>
 #include <string.h>
+#include <zlib.h>
 
 /* Below this many samples for each rank, all ranks take the whole batch: none may be left without, and a batch norm
  * needs two. */
 enum { LEAST_SHARE = 2 };
 
-/* FNV-1a. */
-uint64_t signature_add(uint64_t signature, const void *bytes, size_t count) {
-    for (size_t i = 0; i < count; i++) signature = (signature ^ ((const uint8_t *)bytes)[i]) * 0x100000001b3u;
-    return signature;
-}
+uint64_t signature_add(uint64_t signature, const void *bytes, size_t count) { return crc32_z(signature, bytes, count); }
 
 /* After a failed transport, nobody knows which messages have arrived. */
 static wick_status note_transport(struct team *t, wick_status status) {
