@@ -49,6 +49,12 @@ if(WICK_HAS_CUDA)
   wick_add_test(cuda_host gpu test_cuda_host cuda)
 endif()
 
+# Other processes on the GPU would spoil their times and their figures of free memory.
+set_tests_properties(profile.gpu PROPERTIES RUN_SERIAL ON)
+if(WICK_HAS_CUDA)
+  set_tests_properties(cuda_host.gpu PROPERTIES RUN_SERIAL ON)
+endif()
+
 if(WICK_HAS_MPI)
   add_subdirectory(mpi)
 endif()

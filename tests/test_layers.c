@@ -12,7 +12,8 @@ typedef struct {
     const char *name;
     char *description;
     int64_t samples, classes, length;
-    bool has_kinks; /* at values that are not exact in every precision */
+    int64_t loss_scale; /* for gradients that f16 cannot hold at its first scale; else 0 */
+    bool has_kinks;     /* at values that are not exact in every precision */
 } trial;
 
 static int64_t pick(const int64_t *choices, int count) { return choices[random_below(count)]; }
@@ -43,6 +44,7 @@ static trial make_trial(const char *name, json_t *row, int number) {
                own ? json_integer_value(json_array_get(own, (size_t)number)) : pick(batches, COUNT_OF(batches)),
                number_or(row, "classes", sizes[2]),
                number_or(row, "length", LENGTH),
+               number_or(row, "loss_scale", 0),
                json_object_get(row, "kinks") != NULL};
     for (char *at = t.description; (at = strstr(at, "\"$"));) {
         char digits[8];
@@ -153,7 +155,9 @@ static void check_against_reference(const trial *t) {
         for (int i = on_emulator || is_twin;
              i < COUNT_OF(variants) - (is_twin || (on_emulator && precision == WICK_F64)); i++) {
             wick_model_options options = {.precision = precision, .debug = variants[i]};
-            exercise(model_with(t->description, options), &b, weights, got);
+            wick_model *tried = model_with(t->description, options);
+            if (t->loss_scale) OK(wick_set_loss_scale(tried, (double)t->loss_scale));
+            exercise(tried, &b, weights, got);
             for (int result = 0; result < RESULTS; result++)
                 compare(t, model, options, result, got[result], wanted[result]);
         }

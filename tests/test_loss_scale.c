@@ -37,6 +37,10 @@ TEST(a_faint_gradient_survives) {
     wick_model *model = plain_descent(1);
     OK(step_on(model, 1, 0x1p-30f));
     NEAR(weight_of(model), 0x1p-29, 0);
+    REFUSED("no power of two", wick_set_loss_scale(model, 3));
+    OK(wick_set_loss_scale(model, 1));
+    OK(step_on(model, 1, 0x1p-28f));
+    NEAR(weight_of(model), 0x1p-29, 0);
     wick_model_free(model);
 }
 

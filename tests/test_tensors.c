@@ -152,6 +152,7 @@ TEST(arithmetic_broadcasts_as_numpy_does) {
                                                  {WICK_SHAPE(300, 3), WICK_SHAPE(300, 3), WICK_SHAPE(3)},
                                                  {WICK_SHAPE(5, 16), WICK_SHAPE(5, 1), WICK_SHAPE(16)},
                                                  {WICK_SHAPE(2, 4160), WICK_SHAPE(2, 4160), WICK_SHAPE(2, 1)},
+                                                 {WICK_SHAPE(3, 4608), WICK_SHAPE(3, 4608), WICK_SHAPE(4608)},
                                                  {WICK_SHAPE(2, 4099), WICK_SHAPE(4099), WICK_SHAPE(2, 4099)},
                                                  {WICK_SHAPE(2, 3, 2, 3, 2, 8), WICK_SHAPE(2, 1, 2, 1, 2, 1),
                                                   WICK_SHAPE(3, 1, 3, 1, 8)}};

@@ -90,6 +90,8 @@ WICK_API wick_status wick_accumulate(wick_model *model, const wick_buffer *input
 
 /* What gradients are multiplied by on their way back under WICK_F16, else 1. Waits. */
 WICK_API wick_status wick_get_loss_scale(wick_model *model, double *scale);
+/* Sets it to a power of two from 1 to 2^24, from where it adapts as before. It ends a wick_forward, and waits. */
+WICK_API wick_status wick_set_loss_scale(wick_model *model, double scale);
 
 /* The metrics of the latest batch that a step, or wick_forward with targets, has seen. Waits. */
 WICK_API wick_status wick_last_metrics_sized(wick_model *model, wick_metrics *metrics, size_t size);

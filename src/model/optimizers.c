@@ -3,6 +3,7 @@
 #include "model/model.h"
 #include "optim/optimizer.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -87,6 +88,17 @@ wick_status wick_get_loss_scale(wick_model *model, double *scale) {
     training_numbers numbers;
     TRY(training_numbers_read(model, &numbers));
     *scale = model->device->precision == WICK_F16 ? numbers.loss_scale : 1;
+    return wick_sync(model);
+}
+
+wick_status wick_set_loss_scale(wick_model *model, double scale) {
+    REQUIRE(model);
+    if (!isgreaterequal(scale, 1) || scale > MAX_LOSS_SCALE || frexp(scale, &(int){0}) != 0.5)
+        return REFUSE("the loss scale, %g, is no power of two from 1 to %d", scale, MAX_LOSS_SCALE);
+    training_numbers numbers;
+    TRY(training_numbers_read(model, &numbers));
+    model->forward.valid = false; /* its tape has the old scale */
+    TRY(training_numbers_write(model, (training_numbers){scale, .accumulated = numbers.accumulated}));
     return wick_sync(model);
 }
 

@@ -83,6 +83,10 @@ static wick_status emit_in_rows(builder *b, const wick_shape *result, formula co
     if (rank == 1 && length >= HUGE_TENSOR)
         width = wick_type_size(b->device->target.narrow) == 2 ? LONG_NARROW_ROW : USUAL_ROW;
     if (rank == 1 && length > LONGEST_ROW && !width) width = USUAL_ROW;
+    /* OP_MAP repeats one row by itself, however long. */
+    if (rank == 2 && shapes.count > SECOND && length % ROW_ALIGNMENT == 0 && shape_size(&shapes.of[SECOND]) == length &&
+        shape_last(&shapes.of[SECOND]) == length)
+        width = 0;
     if (!width || rank == WICK_MAX_RANK || (rank > 1 && length <= LONGEST_ROW)) return emit_part(b, shapes, 0, compute);
     int64_t rest = length % width;
     TRY(emit_part(b, with_rows(shapes, length / width, width), 0, compute));
