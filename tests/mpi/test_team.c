@@ -1,9 +1,5 @@
 /* Runs under mpirun. Each rank trains one model in the team and a twin alone, on the combined batch. */
-#include "../models.h"
-
-#include <wick/mpi.h>
-
-static int rank, ranks;
+#include "ranks.h"
 
 /* Two losses that count different labels, and every kind of random draw. */
 static const char *const descriptions[] = {JSON({"input" : [5], "layers" : [ {"type" : "dense", "units" : 12}, {"type" : "tanh"}, {"type" : "dropout", "rate" : 0.3, "name" : "kept"},
@@ -264,31 +260,9 @@ TEST(one_process_hands_over_to_a_team_and_back) {
     batch_free(b);
 }
 
-static int reseed(void **state) {
-    (void)state;
-    seed_random(1);
-    return 0;
-}
-
-#define SEEDED(name) cmocka_unit_test_setup(name, reseed)
-
-/* A rank whose assertion fails has to end the job, since the others would wait for it. */
-int main(int argc, char **argv) {
-    const struct CMUnitTest tests[] = {SEEDED(uneven_steps_match_one_process),
-                                       SEEDED(forward_backward_and_update_match_one_process),
-                                       SEEDED(a_model_of_several_buckets_matches_one_process),
-                                       SEEDED(fit_matches_one_process),
-                                       SEEDED(batch_norm_keeps_the_mean_of_the_ranks_statistics_in_every_precision),
-                                       SEEDED(what_goes_wrong_on_the_last_rank_reaches_all_and_no_weight),
-                                       SEEDED(a_rank_that_fails_within_a_step_leaves_none_waiting),
-                                       SEEDED(ranks_that_differ_are_refused_at_the_start),
-                                       SEEDED(one_process_hands_over_to_a_team_and_back)};
-    choose_device(argc, argv);
-    MPI_Init(&argc, &argv);
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-    for (int i = 0; i < COUNT_OF(tests); i++)
-        if (_cmocka_run_group_tests("team", &tests[i], 1, NULL, NULL)) MPI_Abort(MPI_COMM_WORLD, 1);
-    MPI_Finalize();
-    return 0;
-}
+RUN_TEAM_TESTS(SEEDED(uneven_steps_match_one_process), SEEDED(forward_backward_and_update_match_one_process),
+               SEEDED(a_model_of_several_buckets_matches_one_process), SEEDED(fit_matches_one_process),
+               SEEDED(batch_norm_keeps_the_mean_of_the_ranks_statistics_in_every_precision),
+               SEEDED(what_goes_wrong_on_the_last_rank_reaches_all_and_no_weight),
+               SEEDED(a_rank_that_fails_within_a_step_leaves_none_waiting),
+               SEEDED(ranks_that_differ_are_refused_at_the_start), SEEDED(one_process_hands_over_to_a_team_and_back))
