@@ -83,8 +83,13 @@ static wick_status read_elements(hid_t dataset, hid_t native, wick_buffer *array
 
 wick_status h5_read_array(h5_image *image, const char *path, wick_buffer *array) {
     *array = (wick_buffer){0};
-    hid_t dataset = h5_has(image, path) ? H5Dopen2(image->file, path, H5P_DEFAULT) : H5I_INVALID_HID;
-    if (dataset < 0) return BAD_FILE("it is no array");
+    if (!h5_has(image, path)) return BAD_FILE("it is no array");
+    hid_t dataset = H5Oopen(image->file, path, H5P_DEFAULT);
+    if (dataset < 0) return BAD_FILE("it is damaged: HDF5 cannot open it");
+    if (H5Iget_type(dataset) != H5I_DATASET) {
+        H5Oclose(dataset);
+        return BAD_FILE("it is no array");
+    }
     hid_t stored = H5Dget_type(dataset), native = H5I_INVALID_HID;
     wick_status status = check_storage(dataset);
     if (!status) status = read_shape(dataset, &array->shape);
