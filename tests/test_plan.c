@@ -6,8 +6,9 @@
 #include "plan/passes.h"
 
 static bool always(void) { return true; }
-static const target hopper = {WICK_BFLOAT16, true, .shared_bytes = 227 << 10, .processors = 132, .has_library = always};
-static const target small_gpu = {WICK_FLOAT32, true, .shared_bytes = 64 << 10, .processors = 20};
+static const target hopper = {WICK_BFLOAT16, .fuse = true, .shared_bytes = 227 << 10, .processors = 132,
+                              .has_library = always};
+static const target small_gpu = {WICK_FLOAT32, .fuse = true, .shared_bytes = 64 << 10, .processors = 20};
 
 static wick_model *mlp(const int64_t *widths, int count) {
     wick_graph *g = wick_graph_new();
