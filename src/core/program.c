@@ -204,6 +204,10 @@ value_id program_keep_exact(program *p, value_id x) {
     return x;
 }
 
+value_id program_exact_map(program *p, function f, value_id a, value_id b, double scalar0, double scalar1) {
+    return program_keep_exact(p, program_map_with(p, f, a, b, scalar0, scalar1));
+}
+
 value_id program_column_sums(program *p, value_id x) {
     return program_emit(p, (op){OP_COLUMN_SUMS, {x}, .out = {program_exact_value(p, 1, value_of(p, x)->cols)}});
 }

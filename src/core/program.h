@@ -280,6 +280,7 @@ value_id program_transpose_each(program *p, value_id x, int64_t rows);
 value_id program_matmul(program *p, value_id left, value_id right, int64_t rows);
 /* Keeps a value in full precision, and returns it. */
 value_id program_keep_exact(program *p, value_id x);
+value_id program_exact_map(program *p, function f, value_id a, value_id b, double scalar0, double scalar1);
 /* One row that holds the sums of x's columns. */
 value_id program_column_sums(program *p, value_id x);
 

@@ -11,10 +11,6 @@ static value_id state_value(const lowering *l, size_t offset) {
 
 static value_id inverse_scale(const lowering *l) { return state_value(l, offsetof(device_state, loss_scale.inverse)); }
 
-static value_id exact_map(program *p, function f, value_id a, value_id b) {
-    return program_keep_exact(p, program_map(p, f, a, b));
-}
-
 value_id loss_count(const lowering *l, const loss_term *term) {
     if (term->counted) return term->counted;
     op constant = {OP_RANDOM, .out = {program_exact_value(l->program, 1, 1)}, .scalar = {term->row_count}};
@@ -40,9 +36,9 @@ static value_id accumulate_count(lowering *l, value_id own) {
     value_id all = own;
     if (l->request->is_accumulating) {
         value_id earlier = state_value(l, offsetof(device_state, accumulated));
-        all = exact_map(p, FN_ADD, own, earlier);
-        value_id never_zero = program_keep_exact(p, program_map_with(p, FN_CLAMP, all, 0, FLT_MIN, FLT_MAX));
-        l->earlier_factor = exact_map(p, FN_DIVIDE, earlier, never_zero);
+        all = program_exact_map(p, FN_ADD, own, earlier, 0, 0);
+        value_id never_zero = program_exact_map(p, FN_CLAMP, all, 0, FLT_MIN, FLT_MAX);
+        l->earlier_factor = program_exact_map(p, FN_DIVIDE, earlier, never_zero, 0, 0);
     }
     return l->accumulated = all;
 }
@@ -85,7 +81,7 @@ wick_status emit_divisors(lowering *l) {
         value_id count = accumulates ? all : whole_count(l, term);
         term->seed *= (accumulates ? l->losses->row_count : count ? term->row_count : 1) / term->row_count;
         divisors[i] = !scales_loss(l) ? count
-                      : count         ? exact_map(l->program, FN_MULTIPLY, count, inverse_scale(l))
+                      : count         ? program_exact_map(l->program, FN_MULTIPLY, count, inverse_scale(l), 0, 0)
                                       : inverse_scale(l);
     }
     for (int i = 0; i < l->loss_count; i++)
@@ -102,7 +98,7 @@ void emit_gradient_factors(lowering *l) {
     if (!memchr(l->model->has_gradient, true, (size_t)parameter_count(l->model))) return;
     value_id share =
         l->earlier_factor ? l->earlier_factor : program_keep_exact(p, program_filled_like(p, l->inverse_scale, 1));
-    l->earlier_factor = exact_map(p, FN_DIVIDE, share, l->inverse_scale);
+    l->earlier_factor = program_exact_map(p, FN_DIVIDE, share, l->inverse_scale, 0, 0);
 }
 
 static value_id map_with_inverse_scale(const lowering *l, function f, value_id gradient) {

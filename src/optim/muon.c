@@ -13,17 +13,14 @@ static int64_t cols_of(const program *p, const muon_matrix *m) {
     return value_of(p, m->result)->rows * value_of(p, m->result)->cols / m->rows;
 }
 
-static value_id exact_map(program *p, function f, value_id a, value_id b, double scalar0, double scalar1) {
-    return program_keep_exact(p, program_map_with(p, f, a, b, scalar0, scalar1));
-}
-
 /* Its singular values are then at most 1. */
 static value_id normalized(program *p, value_id x) {
     int32_t cols = (int32_t)value_of(p, x)->cols;
-    x = exact_map(p, FN_CLAMP, x, 0, -LARGEST_VALUE, LARGEST_VALUE);
-    value_id rows = program_along(p, exact_map(p, FN_MULTIPLY, x, x, 0, 0), ALONG_SUM, (axis_form){cols, 1});
-    value_id norm = exact_map(p, FN_SQRT, program_column_sums(p, program_keep_exact(p, rows)), 0, 0, 0);
-    norm = program_along(p, exact_map(p, FN_CLAMP, norm, 0, LEAST_NORM, FLT_MAX), ALONG_REPEAT, (axis_form){1, cols});
+    x = program_exact_map(p, FN_CLAMP, x, 0, -LARGEST_VALUE, LARGEST_VALUE);
+    value_id rows = program_along(p, program_exact_map(p, FN_MULTIPLY, x, x, 0, 0), ALONG_SUM, (axis_form){cols, 1});
+    value_id norm = program_exact_map(p, FN_SQRT, program_column_sums(p, program_keep_exact(p, rows)), 0, 0, 0);
+    norm = program_along(p, program_exact_map(p, FN_CLAMP, norm, 0, LEAST_NORM, FLT_MAX), ALONG_REPEAT,
+                         (axis_form){1, cols});
     return program_map(p, FN_DIVIDE, x, program_keep_exact(p, norm));
 }
 
@@ -58,7 +55,7 @@ void emit_orthogonal_directions(program *p, muon_matrix *matrices, int count) {
         int64_t cols = cols_of(p, m);
         value_id x = m->rows < cols ? program_transpose_each(p, m->direction, cols) : m->direction;
         x = program_reshape(p, x, value_of(p, m->result)->rows, value_of(p, m->result)->cols);
-        x = exact_map(p, FN_AFFINE, x, 0, sqrt(fmax(1, (double)m->rows / (double)cols)), 0);
+        x = program_exact_map(p, FN_AFFINE, x, 0, sqrt(fmax(1, (double)m->rows / (double)cols)), 0);
         program_emit(p, (op){OP_COLLECT, {x}, {m->result}, .variant = COLLECT_UNCHECKED}); /* it clears the padding */
     }
 }
