@@ -42,8 +42,9 @@ static cut join_axes(const builder *b, const wick_shape *result, int count) {
 /* Replaces the last axis with rows and columns, wherever it is not repeated. */
 static cut with_rows(cut shapes, int64_t rows, int64_t cols) {
     for (wick_shape *shape = shapes.of; shape < shapes.of + shapes.count; shape++) {
-        bool is_repeated = shape_last(shape) == 1;
-        shape->dims[shape->rank - 1] = is_repeated ? 1 : rows;
+        int64_t *last = &shape->dims[shape->rank - 1];
+        bool is_repeated = *last == 1;
+        *last = is_repeated ? 1 : rows;
         shape->dims[shape->rank++] = is_repeated ? 1 : cols;
     }
     return shapes;
