@@ -33,7 +33,8 @@ static wick_tensor *random_matrix(wick_context *context, int64_t rows, int64_t c
     must(wick_tensor_new(&drawn, context, WICK_SHAPE(rows, cols), WICK_FLOAT32));
     must(wick_tensor_new(&matrix, context, WICK_SHAPE(rows, cols), type));
     float *values = allocate(rows * cols, sizeof *values);
-    for (int64_t i = 0; i < rows * cols; i++) values[i] = (float)(drand48() - 0.5);
+    double range = type == WICK_INT8 ? 254 : 1;
+    for (int64_t i = 0; i < rows * cols; i++) values[i] = (float)(range * (drand48() - 0.5));
     must(wick_tensor_write(drawn, values, (size_t)(rows * cols) * sizeof *values));
     must(wick_tensor_convert(matrix, drawn));
     free(values);
@@ -43,18 +44,16 @@ static wick_tensor *random_matrix(wick_context *context, int64_t rows, int64_t c
 
 /* The same product on tensors that already have the precision's type, so that nothing has to be converted. */
 static json_t *time_bare_product(const invocation *given, const wick_model *model, const int64_t *sizes) {
-    static const wick_type types[] = {[WICK_F32] = WICK_FLOAT32,
-                                      [WICK_BF16] = WICK_BFLOAT16,
-                                      [WICK_F64] = WICK_FLOAT64,
-                                      [WICK_TF32] = WICK_FLOAT32,
-                                      [WICK_F16] = WICK_FLOAT16};
+    static const wick_type types[] = {
+        [WICK_F32] = WICK_FLOAT32,  [WICK_BF16] = WICK_BFLOAT16, [WICK_F64] = WICK_FLOAT64,
+        [WICK_TF32] = WICK_FLOAT32, [WICK_F16] = WICK_FLOAT16,   [WICK_I8] = WICK_INT8};
     wick_model_info info = info_of(model);
     wick_type type = types[info.precision];
     wick_context *context;
     wick_tensor *result;
     must(wick_context_new(&context, &(wick_context_options){info.device, .threads = given->model.threads}));
     must(wick_context_allow_tf32(context, info.precision == WICK_TF32));
-    must(wick_tensor_new(&result, context, WICK_SHAPE(sizes[M], sizes[N]), type));
+    must(wick_tensor_new(&result, context, WICK_SHAPE(sizes[M], sizes[N]), type == WICK_INT8 ? WICK_INT32 : type));
     wick_tensor *a = random_matrix(context, sizes[M], sizes[K], type),
                 *b = random_matrix(context, sizes[K], sizes[N], type);
     double each = 0, flops = 2 * (double)sizes[M] * (double)sizes[N] * (double)sizes[K];

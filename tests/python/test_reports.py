@@ -129,6 +129,12 @@ def test_bench_reports_a_model_and_a_product():
     assert "expected: wick bench MODEL" in run("bench", code=2)
 
 
+@pytest.mark.parametrize("precision", ["f64", "f32", "tf32", "bf16", "f16", "int8"])
+def test_a_bare_product_is_timed_in_every_precision(precision):
+    product = result("bench", "--matmul", "8,16,32", "--precision", precision)["tensor_call"]
+    assert product["flops"] == 2 * 8 * 16 * 32 and product["seconds"] > 0
+
+
 def test_a_slip_gets_the_nearest_name(folder):
     assert "did you mean 'train'?" in run("trian", code=2)
     assert "did you mean '--save-every'?" in run(*TRAIN, "--save_evry=3", code=2)
