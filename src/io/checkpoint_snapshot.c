@@ -53,8 +53,7 @@ static wick_status copy_group(wick_model *model, const array_group *group, snaps
 }
 
 wick_status snapshot_take(wick_model *model, bool with_training, snapshot *s) {
-    if (with_training && model->team.transport.size > 1 &&
-        memchr(model->has_gradient, true, (size_t)parameter_count(model)))
+    if (with_training && model->team.transport.size > 1 && has_any_gradient(model))
         return FAIL(WICK_WRONG_ORDER, "a rank has only its share of the gradients, so save after the update");
     s->model = model;
     s->arrays.count = 0;

@@ -69,7 +69,7 @@ static value_id whole_count(const lowering *l, const loss_term *term) {
 
 wick_status emit_divisors(lowering *l) {
     const request *r = l->request;
-    bool accumulates = r->without_update || l->request->is_accumulating;
+    bool accumulates = r->without_update || r->is_accumulating;
     if (!l->loss_count || !(accumulates || r->in_team || scales_loss(l))) return WICK_OK;
     if (accumulates) TRY(check_accumulation(l));
     if (r->in_team) emit_team_counts(l);
@@ -95,7 +95,7 @@ void emit_gradient_factors(lowering *l) {
     /* Only an update adapts the scale, so a pass that leads to none could overflow for ever. */
     if (!scales_loss(l) || (r->seeded_outputs && !r->parameter_gradients)) return;
     l->inverse_scale = inverse_scale(l);
-    if (!memchr(l->model->has_gradient, true, (size_t)parameter_count(l->model))) return;
+    if (!has_any_gradient(l->model)) return;
     value_id share =
         l->earlier_factor ? l->earlier_factor : program_keep_exact(p, program_filled_like(p, l->inverse_scale, 1));
     l->earlier_factor = program_exact_map(p, FN_DIVIDE, share, l->inverse_scale, 0, 0);

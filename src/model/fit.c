@@ -7,7 +7,6 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <string.h>
 
 /* How far training may run ahead of a fault's report. */
 enum { STEPS_BETWEEN_CHECKS = 4096 };
@@ -93,8 +92,7 @@ static wick_status run_stretch(fit_run *run) {
     int64_t steps = smaller(spans_epochs ? INT64_MAX : left / batch, run->last_step - step);
     const int64_t periods[] = {run->check_every, options->report_every, options->validate_every};
     for (int i = 0; i < COUNT_OF(periods); i++) steps = smaller(steps, steps_until_multiple(step, periods[i]));
-    if (memchr(model->has_gradient, true, (size_t)parameter_count(model)))
-        steps = 1; /* only the first step adds to those */
+    if (has_any_gradient(model)) steps = 1; /* only the first step adds to those */
     if (batch > run->piece) steps = 1;
     if (graph_find_means(model->graph, model->device->ordinal >= 0, BY_CALLBACKS))
         steps = 1; /* the steps before one that fails have to be counted */

@@ -5,6 +5,7 @@
 #include "graph/graph.h"
 
 #include <stdatomic.h>
+#include <string.h>
 #include <wick/wick.h>
 
 enum { MAX_VARIABLE_DIMENSIONS = 16, PLAN_CACHE_SIZE = 64, DEFAULT_BATCH = 32 };
@@ -125,6 +126,15 @@ static inline device_state *model_state(const wick_model *model) {
 }
 
 static inline void note_weights_changed(wick_model *model) { model->forward.valid = model->has_fresh_int8 = false; }
+
+static inline bool has_any_gradient(const wick_model *model) {
+    return memchr(model->has_gradient, true, (size_t)parameter_count(model)) != NULL;
+}
+
+/* `optimizers` has a bit for each. */
+static inline bool belongs_to(const wick_model *model, int index, uint32_t optimizers) {
+    return optimizers >> model->places[index].optimizer & 1;
+}
 
 static inline bool is_averaged(const wick_model *model, int index) {
     return parameter_at(model, index)->trainable &&

@@ -68,8 +68,7 @@ static wick_status run_plan(wick_model *model, const plan *pl, run_context *cont
 }
 
 void model_clear_gradients(wick_model *model, uint32_t optimizers) {
-    for (int i = 0; i < parameter_count(model); i++)
-        model->has_gradient[i] &= !(optimizers >> model->places[i].optimizer & 1);
+    for (int i = 0; i < parameter_count(model); i++) model->has_gradient[i] &= !belongs_to(model, i, optimizers);
     model->is_accumulating = false;
 }
 

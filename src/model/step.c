@@ -2,8 +2,6 @@
 #include "core/options.h"
 #include "model/team.h"
 
-#include <string.h>
-
 static wick_status plan_and_run(wick_model *model, call *c) {
     compiled *plan_for_call;
     TRY(model_plan(model, &c->request, &plan_for_call));
@@ -12,7 +10,7 @@ static wick_status plan_and_run(wick_model *model, call *c) {
 }
 
 wick_status check_can_accumulate(const wick_model *model) {
-    if (model->is_accumulating || !memchr(model->has_gradient, true, (size_t)parameter_count(model))) return WICK_OK;
+    if (model->is_accumulating || !has_any_gradient(model)) return WICK_OK;
     return FAIL(WICK_WRONG_ORDER, "a batch cannot be weighed against gradients that wick_accumulate did not make; "
                                   "apply or clear those first");
 }
@@ -127,8 +125,7 @@ static wick_status update(wick_model *model, const char *optimizer) {
     c.request.in_team = is_in_team(model);
     TRY(optimizer_mask(model, optimizer, &c.request.optimizers));
     for (int i = 0; i < parameter_count(model); i++)
-        if (model->has_gradient[i] && c.request.optimizers >> model->places[i].optimizer & 1)
-            return plan_and_run(model, &c);
+        if (model->has_gradient[i] && belongs_to(model, i, c.request.optimizers)) return plan_and_run(model, &c);
     return FAIL(WICK_WRONG_ORDER, "wick_update needs gradients from wick_backward or wick_accumulate");
 }
 

@@ -21,7 +21,7 @@ static wick_status check_model(const wick_model *model, uint64_t *graph_signatur
     char *text;
     if (!model) return FAIL_WITHIN(WICK_BAD_ARGUMENT, "it has no model");
     if (is_in_team(model)) return FAIL(WICK_WRONG_ORDER, "the model is in a team already");
-    if (memchr(model->has_gradient, true, (size_t)parameter_count(model)))
+    if (has_any_gradient(model))
         return FAIL(WICK_WRONG_ORDER, "apply or clear the model's gradients before it joins a team");
     TRY(check_weights_may_change(model));
     TRY(graph_to_text(model->graph, &text));

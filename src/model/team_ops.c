@@ -65,7 +65,7 @@ static bool list_buckets(const wick_model *model, uint32_t optimizers, const boo
     bool can_extend = false;
     for (int i = parameter_count(model) - 1; i >= 0; i--) {
         value v = parameter_value(model, i, SPACE_GRADIENTS);
-        if (!has_gradient[i] || !(optimizers >> model->places[i].optimizer & 1)) {
+        if (!has_gradient[i] || !belongs_to(model, i, optimizers)) {
             can_extend &= !parameter_at(model, i)->trainable && v.rows == 1;
             continue;
         }

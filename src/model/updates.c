@@ -83,9 +83,9 @@ static wick_status emit_muon_directions(lowering *l, value_id *totals) {
 wick_status emit_updates(lowering *l, uint32_t optimizers, value_id *totals, bool *has_gradient) {
     program *p = l->program;
     const wick_model *model = l->model;
-    for (int i = 0; i < parameter_count(model);
-         i++) /* Gradients from earlier calls, and a team's sums, have yet to be checked. */
-        if (!totals[i] && has_gradient[i] && optimizers >> model->places[i].optimizer & 1)
+    /* Gradients from earlier calls, and a team's sums, have yet to be checked. */
+    for (int i = 0; i < parameter_count(model); i++)
+        if (!totals[i] && has_gradient[i] && belongs_to(model, i, optimizers))
             totals[i] = program_emit(p, (op){OP_COLLECT, {gradient_place(l, i)}, .out = {gradient_place(l, i)}});
     for (int i = 0, clipped = 0; i < parameter_count(model); i++)
         if (totals[i] && update_flags_for(model, i) & UPDATE_CLIPS)
