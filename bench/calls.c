@@ -118,7 +118,7 @@ static double time_prediction(subject s, double limit) {
 }
 
 static void note(json_t *times, const char *name, double microseconds) {
-    json_object_set_new(times, name, rounded(microseconds, 100));
+    json_object_set_new(times, name, rounded(microseconds, 1000));
 }
 
 static void time_files(subject s, json_t *times, double limit) {
@@ -132,10 +132,16 @@ static void time_files(subject s, json_t *times, double limit) {
     unlink(path);
 }
 
-double time_one_prediction(const workload *w, wick_model *model, double limit) {
+json_t *time_predictions(const workload *w, wick_model *model, const wick_data *data, double limit) {
+    json_t *times = json_object();
     subject s = {w, .model = model};
     take_samples(&s, w->arrays, 1);
-    return time_prediction(s, limit);
+    note(times, "one_from_host", time_prediction(s, limit));
+    take_samples(&s, wick_data_arrays(data, NULL), 1);
+    note(times, "one", time_prediction(s, limit));
+    take_samples(&s, wick_data_arrays(data, NULL), w->batch);
+    note(times, "batch", time_prediction(s, limit));
+    return times;
 }
 
 json_t *time_calls(const workload *w, const wick_model_options *options, wick_model *model, const wick_data *data,
@@ -147,10 +153,7 @@ json_t *time_calls(const workload *w, const wick_model_options *options, wick_mo
     take_samples(&s, wick_data_arrays(data, NULL), w->batch);
     note(times, "step", median_microseconds(step, &s, limit));
     note(times, "three_calls", median_microseconds(three_calls, &s, limit));
-    note(times, "predict", time_prediction(s, limit));
     note(times, "step_with_new_sizes", median_microseconds(step_with_new_sizes, &s, limit));
-    take_samples(&s, wick_data_arrays(data, NULL), 1);
-    note(times, "predict_one", time_prediction(s, limit));
     note(times, "new_model", median_microseconds(make_model, &s, limit));
     time_files(s, times, limit);
     for (int i = 0; i < MODELS; i++) must(wick_model_new(&s.others[i], w->graph, options));

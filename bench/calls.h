@@ -3,8 +3,7 @@
 
 #include "workload.h"
 
-/* From host memory to host memory, in microseconds. */
-double time_one_prediction(const workload *w, wick_model *model, double limit);
-/* `data` is the workload's, on the model's device. Returns an object of microseconds. */
+/* `data` is the workload's, on the model's device. Both return an object of microseconds. */
+json_t *time_predictions(const workload *w, wick_model *model, const wick_data *data, double limit);
 json_t *time_calls(const workload *w, const wick_model_options *options, wick_model *model, const wick_data *data,
                    double limit);

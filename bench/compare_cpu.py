@@ -179,7 +179,7 @@ def main() -> None:
         times = [case.result()() for case in ready]
         steps[name] = [wick["us_per_step"], *times[: len(peers)]]
         if name in args.predict:
-            predictions[name] = [wick["us_per_prediction"], times[-1]]
+            predictions[name] = [wick["us_per_prediction"]["one_from_host"], times[-1]]
         print(name, *(t and round(t, 1) for t in steps[name]), file=sys.stderr)
     print_table(f"µs a training step, threads: {args.threads}", peers, steps)
     if predictions:

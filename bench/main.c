@@ -13,15 +13,15 @@
 
 static const char help[] =
     "usage: wick-bench [--workloads FILE] [--precision P] [--device D] [--threads N] [--seconds S] [--predict]\n"
-    "                  [--calls] [--plan] [WORKLOAD...]\n"
+    "                  [--calls] [--plan] [--profile] [WORKLOAD...]\n"
     "The precision defaults to bf16. After S seconds, by default 10, a workload takes no further samples. --predict\n"
-    "also times wick_predict on one sample, and --calls every other way to use a model. --plan prints each step's\n"
-    "launches on standard error.\n";
+    "also times wick_predict, and --calls every other way to use a model. --plan prints each step's launches on\n"
+    "standard error, and --profile the microseconds that each takes alone.\n";
 
 typedef struct {
     wick_model_options options;
     double seconds;
-    bool predicts, times_calls, shows_plan;
+    bool predicts, times_calls, shows_plan, profiles;
 } settings;
 
 /* What the timed calls work on. */
@@ -58,6 +58,14 @@ static void train(const void *given, int64_t steps) {
     must(wick_fit(s->model, s->data, &(wick_fit_options){.steps = steps, .batch = s->batch}));
 }
 
+static void print_profile(wick_model *model, int64_t batch) {
+    wick_profile_report *report;
+    must(wick_profile(&report, model, &(wick_profile_options){batch, .no_advice = true, .seconds = 0.02}));
+    for (int64_t i = 0; i < report->launch_count; i++)
+        fprintf(stderr, "%9.1f %s\n", 1e6 * report->launches[i]->seconds, report->launches[i]->name);
+    wick_profile_free(report);
+}
+
 static json_t *measure(const workload *w, const settings *how) {
     wick_buffer first[2] = {w->arrays[0], w->arrays[1]};
     if (w->batch < first[0].shape.dims[0]) first[0].shape.dims[0] = first[1].shape.dims[0] = w->batch;
@@ -79,6 +87,7 @@ static json_t *measure(const workload *w, const settings *how) {
     must(wick_get_info(model, &info));
     must(wick_describe_plan(model, w->batch, &plan));
     if (how->shows_plan) fputs(plan, stderr);
+    if (how->profiles) print_profile(model, w->batch);
     json_t *result =
         json_pack("{ss so so so so ss}", "precision", wick_precision_name(info.precision), "us_per_step",
                   rounded(step, 100), "setup_s", rounded(setup, 1e4), "first_loss", rounded(first_loss, 1e4),
@@ -86,8 +95,7 @@ static json_t *measure(const workload *w, const settings *how) {
     wick_memory_use use;
     if (!strncmp(info.device, "cuda:", 5) && !wick_get_memory_use((int)strtol(info.device + 5, NULL, 10), &use))
         json_object_set_new(result, "peak_mib", rounded((double)use.peak_bytes / (1 << 20), 10));
-    if (how->predicts)
-        json_object_set_new(result, "us_per_prediction", rounded(time_one_prediction(w, model, how->seconds), 1000));
+    if (how->predicts) json_object_set_new(result, "us_per_prediction", time_predictions(w, model, data, how->seconds));
     if (how->times_calls)
         json_object_set_new(result, "us_per_call", time_calls(w, &how->options, model, data, how->seconds));
     wick_data_free(host);
@@ -134,6 +142,7 @@ int main(int argc, char **argv) {
                                          {"predict", .flag = &how.predicts},
                                          {"calls", .flag = &how.times_calls},
                                          {"plan", .flag = &how.shows_plan},
+                                         {"profile", .flag = &how.profiles},
                                          {"help", .flag = &wants_help},
                                          {0}});
     if (wants_help) return fputs(help, stdout) == EOF;

@@ -72,11 +72,10 @@ class Block(nn.Module):
 
     def forward(self, x):
         q, k, v = self.qkv(self.norm1(x)).unflatten(2, (3, self.heads, -1)).unbind(2)
-        mixed = F.scaled_dot_product_attention(
-            *(t.transpose(1, 2) for t in (q, k, v)), dropout_p=self.rate, is_causal=True
-        )
-        x = x + F.dropout(self.out(mixed.transpose(1, 2).flatten(2)), self.rate)
-        return x + F.dropout(self.down(F.gelu(self.up(self.norm2(x)), approximate="tanh")), self.rate)
+        rate = self.rate if self.training else 0.0
+        mixed = F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, v)), dropout_p=rate, is_causal=True)
+        x = x + F.dropout(self.out(mixed.transpose(1, 2).flatten(2)), rate)
+        return x + F.dropout(self.down(F.gelu(self.up(self.norm2(x)), approximate="tanh")), rate)
 
 
 class GPT(nn.Module):
@@ -88,18 +87,53 @@ class GPT(nn.Module):
         self.blocks = nn.Sequential(*(Block(spec) for _ in range(spec["layers"])), nn.LayerNorm(spec["width"]))
 
     def forward(self, ids):
-        x = F.dropout(F.embedding(ids, self.tokens) + self.positions, self.rate)
+        x = F.dropout(F.embedding(ids, self.tokens) + self.positions, self.rate, self.training)
         return F.linear(self.blocks(x), self.tokens)
+
+
+def make_model(spec):
+    torch.manual_seed(0)
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False
+    model = {"mlp": mlp, "cnn": cnn, "resnet": resnet, "gpt": GPT}[spec["family"]](spec)
+    return model.to(DEVICE, memory_format=torch.channels_last)
+
+
+def compiled(function, mode):
+    return torch.compile(function, mode="max-autotune-no-cudagraphs" if mode == "autotune" else None, dynamic=False)
+
+
+def replayed(work, kept):
+    """Returns run(n), which does the work n times as a CUDA graph and returns the number that it gave last."""
+    with torch.cuda.stream(torch.cuda.Stream()):
+        work()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = work()
+
+    def run(repeats):
+        for _ in range(repeats):
+            graph.replay()
+        return result.flatten()[0].item()
+
+    run.keep = kept
+    return run
+
+
+def prepare_prediction(spec, mode, inputs, _):
+    """As prepare, for a prediction with weights in the workload's precision."""
+    dtype = torch.bfloat16 if spec["precision"] == "bf16" else torch.float32
+    model = make_model(spec).to(dtype).eval().requires_grad_(False)
+    x = torch.from_numpy(inputs[: 1 if spec["predict"] == "one" else spec["batch"]]).to(DEVICE)
+    x = x.to(dtype) if x.is_floating_point() else x
+    predict = compiled(lambda x: model(x.permute(0, 3, 1, 2) if x.ndim == 4 else x).float(), mode)
+    return replayed(lambda: predict(x), (model, x)), 1
 
 
 def prepare(spec, mode, inputs, targets):
     """Returns (run, steps): run(n) does n * steps training steps, waits for them and returns the last loss."""
-    torch.manual_seed(0)
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = False
-    half = spec["precision"] == "bf16"
-    model = {"mlp": mlp, "cnn": cnn, "resnet": resnet, "gpt": GPT}[spec["family"]](spec)
-    model = model.to(DEVICE, memory_format=torch.channels_last)
+    half, model = spec["precision"] == "bf16", make_model(spec)
     inputs, targets = torch.from_numpy(inputs).to(DEVICE), torch.from_numpy(targets).to(DEVICE)
     if half and inputs.is_floating_point():
         inputs = inputs.bfloat16()
@@ -122,8 +156,7 @@ def prepare(spec, mode, inputs, targets):
         optimizer.step()
 
     if mode not in ("eager", "graph"):
-        tuning = "max-autotune-no-cudagraphs" if mode == "autotune" else None
-        loss_of = torch.compile(loss_of, mode=tuning, dynamic=False)
+        loss_of = compiled(loss_of, mode)
         if mode != "compile-model":
             optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0.01, capturable=DEVICE == "cuda")
             update = torch.compile(update, dynamic=False)
@@ -138,18 +171,4 @@ def prepare(spec, mode, inputs, targets):
 
     if mode == "eager" or DEVICE == "cpu":
         return lambda repeats: [train() for _ in range(repeats)][-1].item(), steps
-
-    with torch.cuda.stream(torch.cuda.Stream()):
-        train()
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        loss = train()
-
-    def run(repeats):
-        for _ in range(repeats):
-            graph.replay()
-        return loss.item()
-
-    run.keep = (model, optimizer, inputs, targets, order)
-    return run, steps
+    return replayed(train, (model, optimizer, inputs, targets, order)), steps

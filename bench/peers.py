@@ -1,10 +1,11 @@
 #!/usr/bin/env python3
 """Time PyTorch and JAX on the workloads of workloads.json; prints one JSON line per peer and workload.
 
-usage: peers.py [--workloads FILE] [--precision bf16|f32] PEER:MODE[,PEER:MODE...] [WORKLOAD...]
+usage: peers.py [--workloads FILE] [--precision bf16|f32] [--predict one|batch] PEER:MODE[,PEER:MODE...] [WORKLOAD...]
  e.g.: peers.py torch:compile,jax:jit mlp-mnist
 
 Every case is set up in a process of its own, side by side. Timing starts once all are set up, one case at a time.
+With --predict, PyTorch predicts for one sample or for a training batch instead.
 """
 
 import argparse
@@ -36,7 +37,8 @@ def serve(peer, spec, pipe):
     try:
         library, mode = peer.split(":")
         data, start = learnable_data(spec), time.perf_counter()
-        run, steps = importlib.import_module("peer_" + library).prepare(spec, mode, *data)
+        module = importlib.import_module("peer_" + library)
+        run, steps = (module.prepare_prediction if spec["predict"] else module.prepare)(spec, mode, *data)
         first_loss, setup = run(1), time.perf_counter() - start
         pipe.send(None)
         pipe.recv()
@@ -64,17 +66,17 @@ def main():
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--workloads", type=Path, default=Path(__file__).with_name("workloads.json"))
     parser.add_argument("--precision", choices=("bf16", "f32"), default="bf16")
+    parser.add_argument("--predict", choices=("one", "batch"))
     parser.add_argument("--setup-limit", type=float, default=480, help="seconds after which a case is dropped")
     parser.add_argument("peers")
     parser.add_argument("names", nargs="*")
     args = parser.parse_args()
     specs, cases = json.loads(args.workloads.read_text()), []
+    settings = {"precision": args.precision, "predict": args.predict}
     for name in args.names or specs:
         for peer in args.peers.split(","):
             ours, theirs = multiprocessing.Pipe()
-            process = multiprocessing.Process(
-                target=serve, args=(peer, {**specs[name], "precision": args.precision}, theirs)
-            )
+            process = multiprocessing.Process(target=serve, args=(peer, specs[name] | settings, theirs))
             process.start()
             theirs.close()
             cases.append((name, peer, process, ours))
@@ -94,7 +96,7 @@ def main():
         if result is None:
             pipe.send("time it")
             result = answer(process, pipe, 60)
-        print(json.dumps({"workload": name, "peer": peer, "precision": args.precision, **result}), flush=True)
+        print(json.dumps({"workload": name, "peer": peer, **settings, **result}), flush=True)
     for _, _, process, _ in cases:
         process.kill()
 

@@ -175,4 +175,4 @@ def test_the_benchmark_runs_generated_workloads(tmp_path):
     output = subprocess.check_output([wick.BUILD / "wick-bench", "--workloads", tmp_path / "workloads.json", *options])
     lines = [json.loads(line) for line in output.splitlines()]
     assert [line["workload"] for line in lines] == ["mlp-3-0", "cnn-3-1", "resnet-3-2", "gpt-3-3"]
-    assert all(line["us_per_step"] > 0 and line["us_per_prediction"] > 0 and line["last_loss"] > 0 for line in lines)
+    assert all(min(line["us_per_step"], line["last_loss"], *line["us_per_prediction"].values()) > 0 for line in lines)
