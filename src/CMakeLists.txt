@@ -64,7 +64,7 @@ if(WICK_HAS_CUDA)
     target_link_libraries(wick_kernels_${narrow} PUBLIC CUDA::cudart_static)
     # Division and roots within two units in the last place, and denormals as zero, as on the CPU.
     target_compile_options(wick_kernels_${narrow} PRIVATE
-      -ftz=true -prec-div=false -prec-sqrt=false -Xcompiler=-fno-exceptions,-fno-threadsafe-statics)
+      -ftz=true -prec-div=false -prec-sqrt=false -Xcompiler=-fno-exceptions,-fno-threadsafe-statics,-Wno-psabi)
     list(APPEND parts wick_kernels_${narrow})
   endforeach()
   target_compile_definitions(wick_internals INTERFACE WICK_HAS_CUDA)

@@ -11,7 +11,7 @@
 #include <string.h>
 
 /* Predictions go through in pieces whose nodes hold about this many values. */
-enum { INFERENCE_VALUES = 1 << 26, TYPICAL_LENGTH = 64 };
+enum { INFERENCE_VALUES = 1 << 27, LIVE_NODES = 4, TYPICAL_LENGTH = 64 };
 
 const char *wick_precision_name(wick_precision precision) {
     static const char *const names[] = {[WICK_F32] = "f32",   [WICK_BF16] = "bf16", [WICK_F64] = "f64",
@@ -43,13 +43,17 @@ int32_t typical_length(const wick_model *model) {
 }
 
 static int64_t choose_inference_batch(const wick_model *model) {
-    int64_t values = 1, length = typical_length(model);
+    int64_t values = 1, largest = 1, length = typical_length(model);
     FOR_EACH (n, model->graph->nodes) {
         wick_shape shape = n->shape;
         for (int i = 0; i < shape.rank; i++)
             if (shape.dims[i] == WICK_VARIABLE) shape.dims[i] = length;
-        values += round_up(smaller(shape_size(&shape), INFERENCE_VALUES), ROW_ALIGNMENT);
+        int64_t size = round_up(smaller(shape_size(&shape), INFERENCE_VALUES), ROW_ALIGNMENT);
+        values += size;
+        largest = larger(largest, size);
     }
+    /* Few of these values are alive at once, so a deep model can take more samples than their sum would suggest. */
+    values = smaller(values, LIVE_NODES * largest);
     return model->options.max_batch ? model->options.max_batch : larger(1, INFERENCE_VALUES / values);
 }
 

@@ -1,5 +1,5 @@
-/* Finds a chain that is one row norm with its usual neighbours. On many rows such a chain is bound by its instructions,
- * and a kernel that keeps a row in registers by memory. */
+/* Finds a chain that is one row norm with its usual neighbours. Such a chain is bound by its instructions, and a kernel
+ * that keeps a row in registers by memory. */
 #include "plan/passes.h"
 
 /* Takes the next op if it is of this kind and reads the flow, which then is its result. */
@@ -21,8 +21,8 @@ bool find_norm_pass(const plan *pl, const launch *l, const target *t, norm_pass 
     int64_t rows = op_rows(p, next), cols = value_of(p, next->in[0])->cols;
     value_id flow = 0;
     *pass = (norm_pass){0};
-    if (l->kind != LAUNCH_CHAIN || !t->fuse || !target_is_gpu(t) || t->narrow == WICK_FLOAT64 ||
-        rows < 32 * (int64_t)t->processors || cols % 8 || cols > NORM_PASS_COLS)
+    if (l->kind != LAUNCH_CHAIN || !t->fuse || !target_is_gpu(t) || t->narrow == WICK_FLOAT64 || cols % 8 ||
+        cols > NORM_PASS_COLS)
         return false;
     pass->norm = take(&next, end, &flow, OP_ROW_NORM_SLOPE);
     if (!pass->norm && value_of(p, next->in[1])->space == SPACE_WEIGHTS) pass->bias = take(&next, end, &flow, OP_MAP);

@@ -19,8 +19,15 @@ typedef struct {
 
 static inline bool target_is_gpu(const target *t) { return t->shared_bytes > 0; }
 
-/* Tiles of HUGE_TILE need Hopper's products in 16 bits, and its shared memory in float32. */
+/* Tiles of HUGE_TILE need Hopper's products, or in tf32 its shared memory. */
 static inline bool target_has_huge_tiles(const target *t) { return t->has_warpgroups && t->narrow != WICK_FLOAT64; }
+
+/* Large products and weight gradients then have kernels whose operands come through a pipe. */
+static inline bool target_has_pipes(const target *t) { return t->has_warpgroups && wick_type_size(t->narrow) == 2; }
+
+/* Those weight gradients take two huge tiles at a time, along the side where fewer are left over. */
+#define pairs_of_tiles(paired, other) ((((paired) + 255) / 256) * (((other) + 127) / 128))
+#define gradient_tiles_are_tall(rows, cols) (pairs_of_tiles(rows, cols) <= pairs_of_tiles(cols, rows))
 
 /* A weight's transpose. A convolution's has a row for each tap and input channel, padding included. */
 static inline value transposed_form(value v) {
@@ -52,7 +59,9 @@ typedef enum {
 } launch_kind;
 
 /* Limits that kernels' arguments are sized for. */
-enum { MAX_CHAIN_OPS = 28, MAX_CHAIN_MOVES = 48, MAX_CHAIN_BUFFERS = 8, MAX_CHAIN_ROWS = 256 };
+enum { MAX_CHAIN_OPS = 96, MAX_CHAIN_MOVES = 80, MAX_CHAIN_ROWS = 256 };
+/* A chain's arguments, and what each of their parts takes. */
+enum { CHAIN_BYTES = 7168, CHAIN_HEAD_BYTES = 320, STEP_BYTES = 80, LIST_ITEM_BYTES = 32, SOURCE_BYTES = 128 };
 /* The widest input that a LAUNCH_PRODUCT can load by itself. */
 enum { MAX_LOADED_INNER = 1024 };
 enum { MAX_GRADIENT_JOBS = 22, MAX_TENSOR_JOBS = 128, MAX_CONV_JOBS = 22, MAX_NORM_JOBS = 32 };
@@ -64,8 +73,8 @@ enum { CHAIN_FIXED_BYTES = 2 << 10 };
 enum {
     STREAM_COLS = 128,
     STREAM_INNER_BYTES = 256,
-    STREAM_STAGE_BYTES = STREAM_COLS * (STREAM_INNER_BYTES + 16),
-    MAX_STREAM_STAGES = 56
+    STREAM_STAGE_BYTES = STREAM_COLS * STREAM_INNER_BYTES,
+    STREAM_ALIGNMENT = 1024
 };
 /* The rows that go through a chain together on a CPU. */
 enum { CPU_TILE_ROWS = 32 };
@@ -84,7 +93,7 @@ typedef struct {
     bool fetched;   /* it comes from memory, not from one of the chain's ops */
     bool whole;     /* all of the value, not the block's rows of it */
     bool is_weight; /* a product's right operand */
-    bool early;     /* it can be filled before the previous launch has ended */
+    bool early;     /* it is fetched or computed before the previous launch has ended */
 } slot;
 
 typedef struct {
@@ -95,7 +104,6 @@ typedef struct {
     int tile_rows, shared_bytes;
     int first_slot, slot_count;
     int stream_stages, stream_offset; /* 0 stages: the weights have slots */
-    uint32_t early_ops;               /* a bit for each op that runs before the previous launch has ended */
 } launch;
 
 typedef struct {
@@ -124,6 +132,12 @@ bool plan_can_read_early(const plan *pl, const launch *l, value_id x);
 bool plan_can_release_at_once(const plan *pl, const launch *l);
 /* Whether the weight gradients among some ops are large enough for tiles of HUGE_TILE. */
 bool gradients_are_huge(const program *p, const op *first, int count, const target *t);
+/* The blocks for one part of such a gradient. */
+int64_t huge_gradient_blocks(int64_t rows, int64_t cols, const target *t);
+/* Whether an op is a map that each thread can apply to its own results of the op before, without a barrier. */
+bool continues_maps(const program *p, const op *o);
+/* The stages that a product's weights take, if they are streamed. */
+int64_t stream_stages_for(const program *p, const op *o);
 /* The value's slot in a chain, or NULL. */
 const slot *plan_slot(const plan *pl, const launch *l, value_id x);
 

@@ -16,7 +16,8 @@ static int64_t count_tiles(const program *p, const op *o, int64_t side) {
     return divide_up(result->rows, side) * divide_up(result->cols, side);
 }
 
-/* They must waste little on padding, and have work enough for the GPU. */
+/* They must have work enough for the GPU. In float32, where arithmetic is the limit, they must waste little on padding.
+ */
 bool gradients_are_huge(const program *p, const op *first, int count, const target *t) {
     int64_t padded = 0, halves = 0;
     for (const op *o = first; o < first + count; o++) {
@@ -26,20 +27,43 @@ bool gradients_are_huge(const program *p, const op *first, int count, const targ
         padded += rows * count_tiles(p, o, HUGE_TILE) * 4;
         halves += rows * count_tiles(p, o, HUGE_TILE / 2);
     }
-    return target_has_huge_tiles(t) && 2 * padded <= 3 * halves && halves >= 1024 * (int64_t)t->processors;
+    return target_has_huge_tiles(t) && (target_has_pipes(t) || 2 * padded <= 3 * halves) &&
+           halves >= 1024 * (int64_t)t->processors;
+}
+
+int64_t huge_gradient_blocks(int64_t rows, int64_t cols, const target *t) {
+    if (!target_has_pipes(t)) return divide_up(rows, HUGE_TILE) * divide_up(cols, HUGE_TILE);
+    return smaller(pairs_of_tiles(rows, cols), pairs_of_tiles(cols, rows));
+}
+
+static int64_t parts_for(int64_t rows, int64_t share) { return rows <= 1024 ? 1 : larger(1, rows / share); }
+
+/* Huge blocks have a multiprocessor each, so what counts is how many rounds of them there are. A block's start and its
+ * part of the result cost as much as some hundred rows. */
+static int64_t rows_in_huge_part(const program *p, const op *first, int count, const target *t) {
+    int64_t most_rows = 0, best = 0, least_time = INT64_MAX;
+    for (const op *o = first; o < first + count; o++) most_rows = larger(most_rows, value_of(p, o->in[0])->rows);
+    for (int parts = 1; parts <= t->processors; parts++) {
+        int64_t share = larger(256, most_rows / parts), blocks = 0;
+        for (const op *o = first; o < first + count; o++)
+            blocks += parts_for(value_of(p, o->in[0])->rows, share) *
+                      huge_gradient_blocks(value_of(p, o->out[0])->rows, value_of(p, o->out[0])->cols, t);
+        int64_t time = divide_up(blocks, t->processors) * (share + (target_has_pipes(t) ? 600 : 150));
+        if (time < least_time) best = share, least_time = time;
+    }
+    return best;
 }
 
 /* The rows in a part, such that the sums of one launch fill the device once. They depend on shapes and on the device,
  * never on the number of threads, so neither do the bits. */
 static int64_t rows_in_part(const program *p, const op *first, int count, const target *t) {
-    bool huge = gradients_are_huge(p, first, count, t);
-    int64_t work = 0, side = huge ? HUGE_TILE : HUGE_TILE / 2;
+    if (gradients_are_huge(p, first, count, t)) return rows_in_huge_part(p, first, count, t);
+    int64_t work = 0, side = HUGE_TILE / 2;
     for (const op *o = first; o < first + count; o++) {
-        int64_t bias_tiles = o->out[1] && !huge && target_is_gpu(t) ? divide_up(value_of(p, o->out[1])->cols, side) : 0;
+        int64_t bias_tiles = o->out[1] && target_is_gpu(t) ? divide_up(value_of(p, o->out[1])->cols, side) : 0;
         work += value_of(p, o->in[0])->rows * (count_tiles(p, o, side) + bias_tiles);
     }
-    int64_t blocks = !target_is_gpu(t) ? 64 : huge && t->narrow == WICK_FLOAT32 ? t->processors : 2 * t->processors;
-    return larger(256, work / blocks);
+    return larger(256, work / (target_is_gpu(t) ? 2 * t->processors : 64));
 }
 
 bool readers_add_parts(const program *p, value_id x) {
@@ -115,7 +139,7 @@ static void split_gradients(program *p, op *first, int count, const target *t) {
         int64_t rows = value_of(p, o->in[0])->rows;
         if (!readers_add_parts(p, o->out[0]) || !readers_add_parts(p, o->out[1])) continue;
         for (int i = 0; i < 2 && o->out[i]; i++) {
-            value_of(p, o->out[i])->parts = rows <= 1024 ? 1 : larger(1, rows / share);
+            value_of(p, o->out[i])->parts = parts_for(rows, share);
             if (t->fuse) store_in_place(p, o, i);
         }
     }

@@ -5,7 +5,7 @@
 #include <string.h>
 
 /* Each block of a chain reads all of a weight. Beyond this size, sharing out its columns is worth a launch. */
-enum { CHAIN_WEIGHT_LIMIT = 40 << 10, STREAMED_BYTES_LIMIT = 256 << 10 };
+enum { CHAIN_WEIGHT_LIMIT = 40 << 10, STREAMED_STAGES_LIMIT = 4 };
 /* Below this many multiplications, our own kernels with their epilogues and early launch beat the library. */
 #define LIBRARY_WORK_THRESHOLD ((int64_t)1 << 30)
 
@@ -25,7 +25,8 @@ void choose_library(program *p, const target *t) {
         if (!t->has_library || op_is_quantized(o) || (o->kind != OP_PRODUCT && o->kind != OP_OUTER)) continue;
         const value *a = value_of(p, o->in[0]), *result = value_of(p, o->out[0]);
         int64_t weights = a->cols * result->cols;
-        if (weights <= CHAIN_WEIGHT_LIMIT || weights * a->rows < LIBRARY_WORK_THRESHOLD) continue;
+        if (weights <= CHAIN_WEIGHT_LIMIT || weights * a->rows < LIBRARY_WORK_THRESHOLD * (target_has_pipes(t) ? 4 : 1))
+            continue;
         bool is_short = target_has_huge_tiles(t) && smaller(a->cols, result->cols) < 1024;
         o->index = !(is_short && saves_a_pass(p, o)) && t->has_library();
     }
@@ -33,9 +34,15 @@ void choose_library(program *p, const target *t) {
 
 bool uses_library(const op *o) { return (o->kind == OP_PRODUCT || o->kind == OP_OUTER) && o->index; }
 
-static int64_t chain_weight_limit(int64_t rows, const target *t) {
-    if (chain_may_stream(rows, t)) return STREAMED_BYTES_LIMIT;
-    return rows > 64 * (int64_t)t->processors ? CHAIN_WEIGHT_LIMIT : 2 * CHAIN_WEIGHT_LIMIT;
+/* A launch of its own is quick where the rows are few. */
+static bool suits_a_chain(const program *p, const op *o, const target *t) {
+    const value *weights = value_of(p, o->in[1]);
+    int64_t rows = op_rows(p, o);
+    if (!target_is_gpu(t)) return weights->rows * weights->cols <= CHAIN_WEIGHT_LIMIT;
+    if (chain_may_stream(rows, t) && stream_stages_for(p, o) <= STREAMED_STAGES_LIMIT
+                                                                    << (rows >= 4 * (int64_t)t->processors))
+        return true;
+    return value_bytes(weights) <= CHAIN_WEIGHT_LIMIT << (rows <= 64 * (int64_t)t->processors);
 }
 
 static launch_kind kind_for(const program *p, int index, const target *t) {
@@ -43,13 +50,10 @@ static launch_kind kind_for(const program *p, int index, const target *t) {
     if (uses_library(o)) return LAUNCH_LIBRARY;
     if (op_is_quantized(o)) return LAUNCH_PRODUCT;
     switch (o->kind) {
-    case OP_PRODUCT: {
-        const value *weights = value_of(p, o->in[1]);
-        bool small = target_is_gpu(t) ? value_bytes(weights) <= chain_weight_limit(op_rows(p, o), t)
-                                      : weights->rows * weights->cols <= CHAIN_WEIGHT_LIMIT;
-        return t->fuse && small && value_of(p, o->out[0])->parts == 1 && chain_fits(p, index, 1, t) ? LAUNCH_CHAIN
-                                                                                                    : LAUNCH_PRODUCT;
-    }
+    case OP_PRODUCT:
+        return t->fuse && suits_a_chain(p, o, t) && value_of(p, o->out[0])->parts == 1 && chain_fits(p, index, 1, t)
+                   ? LAUNCH_CHAIN
+                   : LAUNCH_PRODUCT;
     case OP_RESHAPE: return LAUNCH_RESHAPE;
     case OP_CONV: return LAUNCH_CONV;
     case OP_POOL:

@@ -4,6 +4,7 @@ set(here ${CMAKE_CURRENT_SOURCE_DIR})
 
 add_library(emulated_driver SHARED driver.c threads.c)
 target_include_directories(emulated_driver SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+target_compile_options(emulated_driver PUBLIC -Wno-psabi)
 set_target_properties(emulated_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
 
 add_library(wick_emulated SHARED)

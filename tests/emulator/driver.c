@@ -88,6 +88,17 @@ SUCCEEDS(cuFuncGetAttribute(int *value, CUfunction_attribute which, CUfunction f
                   : which == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 128
                                                                      : 0)
 
+CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *data,
+                                const cuuint64_t *sizes, const cuuint64_t *strides, const cuuint32_t *box,
+                                const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+    emulate_check((uintptr_t)map % 64 == 0 && ((uintptr_t)data | strides[0]) % 16 == 0 && box[1] <= 256,
+                  "a tensor map is impossible");
+    memcpy(map, &(emulated_map){data, (int64_t)sizes[1], (int64_t)sizes[0], (int64_t)strides[0], (int)box[1]},
+           sizeof(emulated_map));
+    return CUDA_SUCCESS;
+}
+
 CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D *copy, CUstream stream) {
     char *to = copy->dstHost ? copy->dstHost : POINTER(copy->dstDevice);
     for (size_t row = 0; row < copy->Height; row++)

@@ -10,7 +10,7 @@
 extern "C" {
 #endif
 
-enum { EMULATED_ARGUMENT_BYTES = 8192, EMULATED_SHARED_BYTES = 227 << 10 };
+enum { EMULATED_ARGUMENT_BYTES = 10240, EMULATED_SHARED_BYTES = 227 << 10 };
 
 typedef struct {
     unsigned x, y, z;
@@ -22,8 +22,20 @@ extern char shared_memory[];
 void emulate_launch(const void *kernel, unsigned blocks, unsigned threads, unsigned shared_bytes,
                     const void *arguments);
 
-/* Waits for the block, and returns whether every thread passed true. */
-int emulate_barrier(int condition);
+/* Waits for those of the block's first threads that have not ended, and returns whether each passed true. */
+int emulate_barrier(unsigned count, int condition);
+
+/* A gate opens when all have arrived and no bytes are outstanding. */
+void emulate_gate(uint64_t *gate, int count);
+void emulate_arrival(uint64_t *gate, int arrivals, int bytes);
+void emulate_wait_at(const uint64_t *gate, int parity);
+
+/* What stands in a tensor map. */
+typedef struct {
+    const char *data;
+    int64_t rows, bytes, stride;
+    int box_rows;
+} emulated_map;
 
 enum { EXCHANGE_WORDS = 8 };
 typedef uint32_t lane_words[EXCHANGE_WORDS];

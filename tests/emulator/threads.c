@@ -12,7 +12,7 @@ emulated_index threadIdx, blockIdx, blockDim, gridDim;
 _Alignas(128) char shared_memory[EMULATED_SHARED_BYTES + SHARED_GUARD];
 
 typedef struct {
-    _Alignas(16) char bytes[EMULATED_ARGUMENT_BYTES];
+    _Alignas(64) char bytes[EMULATED_ARGUMENT_BYTES];
 } argument_block;
 
 typedef struct {
@@ -21,9 +21,17 @@ typedef struct {
     int bytes, group;
 } pending_copy;
 
+typedef struct gate {
+    uint8_t count, missing, parity;
+    int32_t bytes;
+} gate_state;
+
 typedef struct {
     void *stack_pointer;
-    enum { READY, AT_WARP_BARRIER, AT_BLOCK_BARRIER, DONE } state;
+    enum { READY, AT_GATE, AT_WARP_BARRIER, AT_BLOCK_BARRIER, DONE } state;
+    const struct gate *gate;
+    int parity;
+    unsigned barrier_count;
     int exchanges, groups, copy_count;
     pending_copy copies[MAX_COPIES];
     _Alignas(16) char stack[STACK_BYTES];
@@ -34,7 +42,7 @@ static void *scheduler;
 static void (*current_kernel)(argument_block); /* any struct of more than 16 bytes is passed alike */
 static argument_block current_arguments;
 static bool all_true, were_all_true;
-static lane_words exchanged[2][32];
+static lane_words exchanged[MAX_THREADS / 32][2][32];
 
 /* Saves the callee-saved registers and the stack, and resumes another. swapcontext would make a system call. */
 void switch_stacks(void **from, void *to);
@@ -57,14 +65,32 @@ static void thread_main(void) {
     pause_thread(DONE);
 }
 
-int emulate_barrier(int condition) {
+void emulate_gate(uint64_t *gate, int count) { *(gate_state *)gate = (gate_state){(uint8_t)count, (uint8_t)count}; }
+
+void emulate_arrival(uint64_t *gate, int arrivals, int bytes) {
+    gate_state *g = (gate_state *)gate;
+    emulate_check(g->missing >= arrivals, "too many arrive at a gate");
+    g->missing -= (uint8_t)arrivals;
+    g->bytes += bytes;
+    if (!g->missing && !g->bytes) *g = (gate_state){g->count, g->count, !g->parity};
+}
+
+void emulate_wait_at(const uint64_t *gate, int parity) {
+    thread *t = &threads[threadIdx.x];
+    t->gate = (const gate_state *)gate;
+    t->parity = parity;
+    if (t->gate->parity == parity) pause_thread(AT_GATE);
+}
+
+int emulate_barrier(unsigned count, int condition) {
+    threads[threadIdx.x].barrier_count = count;
     all_true &= condition != 0;
     pause_thread(AT_BLOCK_BARRIER);
     return were_all_true;
 }
 
 const lane_words *emulate_exchange(const void *mine, size_t bytes) {
-    lane_words *round = exchanged[threads[threadIdx.x].exchanges++ % 2];
+    lane_words *round = exchanged[threadIdx.x / 32][threads[threadIdx.x].exchanges++ % 2];
     memcpy(round[threadIdx.x % 32], mine, bytes);
     pause_thread(AT_WARP_BARRIER);
     return round;
@@ -92,19 +118,36 @@ void emulate_wait(int still_pending) {
     t->copy_count = kept;
 }
 
-/* Runs a warp as far as it can go alone, which is the worst order for a missing barrier. */
+/* Runs a warp as far as it can go alone, which is the worst order for a missing barrier. False if it is stuck. */
 static bool run_warp(unsigned first, unsigned count) {
-    for (;;) {
-        unsigned exchanging = 0, done = 0;
+    for (bool has_moved = false;;) {
+        unsigned exchanging = 0;
         for (threadIdx.x = first; threadIdx.x < first + count; threadIdx.x++) {
             thread *t = &threads[threadIdx.x];
-            if (t->state != DONE) switch_stacks(&scheduler, t->stack_pointer);
+            if (t->state == READY || (t->state == AT_GATE && t->gate->parity != t->parity)) {
+                switch_stacks(&scheduler, t->stack_pointer);
+                has_moved = true;
+            }
             exchanging += t->state == AT_WARP_BARRIER;
-            done += t->state == DONE;
         }
-        if (!exchanging) return done == count;
-        emulate_check(exchanging == 32, "only part of a warp takes part in a shuffle or a matrix instruction");
+        if (exchanging < 32) return has_moved;
+        for (thread *t = threads + first; t < threads + first + count; t++) t->state = READY;
     }
+}
+
+/* Once no warp can move. False if all threads have ended. */
+static bool open_barrier(void) {
+    unsigned count = blockDim.x, waiting = 0;
+    for (const thread *t = threads; t < threads + blockDim.x; t++)
+        if (t->state == AT_BLOCK_BARRIER && t->barrier_count < count) count = t->barrier_count;
+    for (thread *t = threads; t < threads + count; t++) {
+        waiting += t->state == AT_BLOCK_BARRIER;
+        emulate_check(t->state >= AT_BLOCK_BARRIER, "a thread waits for ever, at a gate or for the rest of its warp");
+        if (t->state == AT_BLOCK_BARRIER) t->state = READY;
+    }
+    were_all_true = all_true;
+    all_true = true;
+    return waiting;
 }
 
 static void run_block(bool backwards) {
@@ -116,11 +159,12 @@ static void run_block(bool backwards) {
         t->exchanges = t->groups = t->copy_count = 0;
     }
     unsigned warps = (blockDim.x + 31) / 32;
-    for (bool done = false; !done; were_all_true = all_true) {
-        done = all_true = true;
+    all_true = true;
+    for (bool has_moved = true; has_moved || open_barrier();) {
+        has_moved = false;
         for (unsigned i = 0; i < warps; i++) {
             unsigned first = (backwards ? warps - 1 - i : i) * 32;
-            done &= run_warp(first, blockDim.x - first < 32 ? blockDim.x - first : 32);
+            has_moved |= run_warp(first, blockDim.x - first < 32 ? blockDim.x - first : 32);
         }
     }
 }

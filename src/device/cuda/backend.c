@@ -150,7 +150,8 @@ static wick_status describe_gpu(cuda_device *d, const wick_model_options *option
     TRY(find_kernel(d, kernels_for(&base->target)->clock().symbol, &any));
     TRY(CUDA(cuFuncGetAttribute, &architecture, CU_FUNC_ATTRIBUTE_PTX_VERSION, any));
     TRY(CUDA(cuFuncGetAttribute, &threads, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, any));
-    if (architecture < 90) base->target.shared_bytes = smaller(base->target.shared_bytes, 99 << 10);
+    if (architecture < 90)
+        base->target.shared_bytes = smaller(base->target.shared_bytes, (architecture < 80 ? 64 : 99) << 10);
     if (architecture < 80 && options->precision != WICK_F64) set_precision(base, WICK_F32);
     base->target.has_warpgroups = threads == WARPGROUP_THREADS;
     d->launches_early = architecture >= 90 && !(options->debug & WICK_NO_EARLY_LAUNCH);

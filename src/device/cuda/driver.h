@@ -20,7 +20,7 @@
     X(cuGraphAddKernelNode) X(cuGraphAddDependencies_v2) X(cuGraphInstantiate) X(cuGraphLaunch) \
     X(cuGraphExecDestroy) X(cuStreamWaitEvent) X(cuMemGetInfo) X(cuDeviceTotalMem) X(cuMemPoolGetAttribute) \
     X(cuMemPoolTrimTo) X(cuStreamCreateWithPriority) X(cuEventElapsedTime) X(cuModuleLoadDataEx) \
-    X(cuModuleGetFunction) X(cuModuleUnload) X(cuOccupancyMaxPotentialBlockSize)
+    X(cuModuleGetFunction) X(cuModuleUnload) X(cuOccupancyMaxPotentialBlockSize) X(cuTensorMapEncodeTiled)
 /* clang-format on */
 
 /* A member for a function of a library that is opened at run time. The name is expanded first, as the header maps

@@ -40,8 +40,19 @@ wick_status launch_kernel(cuda_device *d, kernel_call *call, bool early) {
     return CUDA(cuLaunchKernelEx, &config, function, (void *[]){&call->args}, NULL);
 }
 
+/* The planner's values meet all of the driver's conditions. */
+static void encode_boxes(box_source *source) {
+    plain_boxes plain = source->plain;
+    cuda.cuTensorMapEncodeTiled((CUtensorMap *)source, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, (void *)plain.data,
+                                (cuuint64_t[]){(cuuint64_t)plain.data_bytes, (cuuint64_t)plain.rows},
+                                (cuuint64_t[]){(cuuint64_t)plain.row_bytes},
+                                (cuuint32_t[]){BOX_BYTES, (cuuint32_t)plain.box_rows}, (cuuint32_t[]){1, 1},
+                                CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
+
 void prepare_call(const cuda_device *d, const plan *pl, const launch *l, const run_context *run, kernel_call *call) {
-    describe_call(&(call_source){pl, l, run, &d->base.target}, call);
+    describe_call(&(call_source){pl, l, run, &d->base.target, encode_boxes}, call);
     call->args.run = (run_args){.state = run_state(run),
                                 .doorbell = d->doorbell,
                                 .clock = run->clock,

@@ -9,8 +9,8 @@ extern "C" {
 
 #define ALIGNED __attribute__((aligned(16)))
 
-/* Every kernel but the chain has blocks of this size. */
-enum { BLOCK_THREADS = 256, MAX_CHAIN_THREADS = 512 };
+/* Most kernels have blocks of this size. */
+enum { BLOCK_THREADS = 256 };
 enum { TIMELINE_BLOCKS = 512, TIMELINE_POINTS = 32 };
 
 /* Every kernel's arguments start with this. */
@@ -36,27 +36,6 @@ typedef struct {
     uint8_t is_narrow, is_watched;
 } place;
 
-/* A slot of shared memory, in pieces of 16 bytes. */
-typedef struct {
-    uint16_t at, row_pieces; /* the second is 0 for a row that repeats */
-} slot_args;
-
-/* A copy between memory and a slot, which some of the block's warps share. */
-typedef struct {
-    char *memory;
-    int32_t row_bytes;
-    int32_t data_bytes;  /* in a row, without padding */
-    uint32_t reciprocal; /* of `pieces` */
-    slot_args slot;
-    uint16_t pieces;     /* to copy in each row */
-    uint16_t whole_rows; /* 0: the block's own rows */
-    uint8_t first_warp, warps;
-    uint8_t pads_rows; /* with zeros, to a multiple of 16 */
-    uint8_t is_watched;
-} move;
-
-typedef enum { FETCH_EARLY, FETCH, SPILL, MOVE_PHASES } move_phase;
-
 /* A caller's buffer. */
 typedef struct {
     char *data;
@@ -66,34 +45,6 @@ typedef struct {
     uint8_t is_aligned; /* every row, to 16 bytes or to 8 elements */
 } buffer_args;
 
-/* The steps that a chain with products has code of their own for. */
-typedef enum {
-    PLAIN,
-    LABELS,
-    SHORT_LOSS,         /* with a pair of columns for each lane */
-    PRODUCT_RELU,       /* forwards, with a narrow result */
-    PRODUCT_RELU_SLOPE, /* backwards, with all narrow and no bias */
-    PRODUCT_LAST,       /* forwards, with no function and a wide result */
-    PRODUCT_ANY
-} step_form;
-
-/* An op, with all worked out that the host can: a lone warp needs about five cycles for each instruction. */
-typedef struct {
-    uint8_t kind, variant;
-    uint8_t present, narrow; /* a bit for each operand */
-    uint8_t shift;           /* 2 to this power of lanes share a row, or of tiles lie above each other in a product */
-    uint8_t transposed : 1, holds_integers : 1;
-    uint8_t skips_barrier; /* before it */
-    uint8_t form;          /* a step_form */
-    int32_t index, in_cols, out_cols;
-    int32_t groups;      /* of eight columns in a row, or a product's tiles */
-    uint32_t reciprocal; /* of `groups` */
-    /* The inputs, then the outputs. For an operand that stays in memory, `at` is the number of a move. */
-    slot_args operands[ROW_OP_INPUTS + ROW_OP_OUTPUTS];
-    uint32_t first_draw;
-    scalar_pair scalar;
-} chain_step;
-
 /* An operand of a tiled product. */
 typedef struct {
     const char *data;
@@ -101,34 +52,10 @@ typedef struct {
     uint32_t is_early;
 } operand_args;
 
-/* Part of a weight matrix, on its way through a chain. */
-typedef struct {
-    const char *data;
-    int32_t row_bytes;
-    uint16_t bytes;      /* that exist in a row; the rest, like further rows, become zeros */
-    uint8_t rows, shift; /* a full row has 2^shift pieces of 16 bytes */
-} stream_stage;
-
-typedef struct {
-    run_args run;
-    sample_order order;
-    int32_t rows, tile_rows;
-    int32_t rows_per_sample; /* 0: no step loads a buffer */
-    int32_t early_steps, step_count;
-    /* A warp takes the move that this names and every one a block's warps further on, up to the phase's end. */
-    uint8_t first_moves[MOVE_PHASES][MAX_CHAIN_THREADS / 32], move_ends[MOVE_PHASES];
-    buffer_args buffers[MAX_CHAIN_BUFFERS];
-    chain_step steps[MAX_CHAIN_OPS];
-    move moves[MAX_CHAIN_MOVES];
-    int32_t stream_stages, stream_offset, stage_count, streams_early;
-    stream_stage stages[MAX_STREAM_STAGES];
-} chain_args;
-
 typedef struct {
     run_args run;
     operand_args a, b;
     int32_t rows, cols, inner, function;
-    int32_t is_plain; /* all places are narrow, alike and not watched; a slope has no bias and no bare result */
     int32_t tiles, part_length; /* a part of the result sums this much of the inner size */
     scalar_pair scalar;
     place bias, other, out, bare;
@@ -261,10 +188,8 @@ enum { COLUMN_SUM_WIDTH = 64 };
 
 typedef enum {
     CHAIN_IN_MEMORY,
-    CHAIN_WITHOUT_PRODUCTS,
-    CHAIN_OF_BASIC_STEPS, /* a plain network's. Around a call to any other step, the loop's registers are spilled */
-    CHAIN_WITH_PRODUCTS,
-    CHAIN_STREAMING
+    CHAIN_OF_BASIC_STEPS, /* a plain network's, in little code and with twice the threads */
+    CHAIN_OF_ANY_STEPS
 } chain_kind;
 
 #ifdef __cplusplus

@@ -1,6 +1,7 @@
 // One block's tile of a product whose operands are in memory. They stream through shared memory in stages.
 #pragma once
 
+#include "kernels/cuda/planes.cuh"
 #include "kernels/cuda/warp_product.cuh"
 
 // A thread's share in copying one operand's stages: the same 16 bytes of every few rows. A stage is WIDTH by STEP.
@@ -17,9 +18,15 @@ template <class T, int WIDTH, int STEP, bool TRANSPOSED, bool SWIZZLED = false> 
     int rows_left, bytes_left; // from this thread's piece on, at k = 0
     bool is_early;
 
+    // Planes take half a row at a time, and rows that are four apart have those in different banks.
+    static DEVICE int own_row() {
+        int row = threadIdx.x / PIECES;
+        return SWIZZLED && sizeof(T) == 4 && !TRANSPOSED ? (row & ~7) + row % 2 * 4 + row / 2 % 4 : row;
+    }
+
     // The tile starts at `first` of the operand's `count` rows, and takes `inner` values of k from `first_k` on.
     DEVICE StageCopier(const operand_args &whole, int first, int count, int inner, int first_k = 0) {
-        int row = threadIdx.x / PIECES, byte = threadIdx.x % PIECES * 16;
+        int row = own_row(), byte = threadIdx.x % PIECES * 16;
         row_bytes = whole.stride * int(sizeof(T));
         from = whole.data + int64_t(row + (TRANSPOSED ? first_k : first)) * row_bytes +
                (TRANSPOSED ? first : first_k) * sizeof(T) + byte;
@@ -35,21 +42,28 @@ template <class T, int WIDTH, int STEP, bool TRANSPOSED, bool SWIZZLED = false> 
                (SWIZZLED ? piece / 8 * ROWS * ROW_BYTES + (piece ^ first) % 8 * 16 : piece * 16);
     }
 
-    DEVICE void copy(char *stage, int k) const {
+    // Calls visit(its rows after the first, its address, the bytes that exist) for this thread's pieces of a stage.
+    template <class Visit> DEVICE void for_pieces(int k, Visit visit) const {
         int rows = rows_left - (TRANSPOSED ? k : 0),
             bytes = min(max(bytes_left - (TRANSPOSED ? 0 : k * int(sizeof(T))), 0), 16);
         const char *source = from + int64_t(k) * (TRANSPOSED ? row_bytes : int(sizeof(T)));
-        stage += own_offset(0);
         UNROLLED_FOR (int row = 0; row < ROWS; row += ROWS_AT_ONCE)
-            copy_async(stage + row * ROW_BYTES, source + int64_t(row) * row_bytes, row < rows ? bytes : 0);
+            visit(row, source + int64_t(row) * row_bytes, row < rows ? bytes : 0);
+    }
+
+    DEVICE void copy(char *stage, int k) const {
+        stage += own_offset(0);
+        for_pieces(k,
+                   [&](int row, const char *source, int bytes) { copy_async(stage + row * ROW_BYTES, source, bytes); });
     }
 };
 
 // The eight warps split the tile, and what is left over of them splits k. Small tiles take long steps of k, so that
 // a small product has all its loads in flight at once.
 template <class T, tile_size SIZE, bool A_TRANSPOSED, bool B_TRANSPOSED> struct BlockProduct {
-    static constexpr bool IS_HUGE = SIZE == TILE_HUGE, BY_WARPGROUPS = IS_HUGE && sizeof(T) == 2,
-                          IS_INT8 = std::is_same_v<T, int8_pair>;
+    static constexpr bool IS_HUGE = SIZE == TILE_HUGE, IS_INT8 = std::is_same_v<T, int8_pair>,
+                          BY_PLANES = IS_HUGE && std::is_same_v<T, float>,
+                          BY_WARPGROUPS = BY_PLANES || (IS_HUGE && IS_INT8);
     static constexpr int HEIGHT = TILE_HEIGHT(SIZE), WIDTH = TILE_WIDTH(SIZE),
                          STEP = (IS_HUGE ? 128 : 8192 / HEIGHT) / sizeof(T);
     static constexpr int STAGES = SIZE == TILE_SMALL                   ? MAX_LOADED_INNER / STEP
@@ -73,7 +87,7 @@ template <class T, tile_size SIZE, bool A_TRANSPOSED, bool B_TRANSPOSED> struct 
 
     static int shared_bytes(int64_t inner) {
         return ALIGNMENT - 1 +
-               int(larger(smaller(divide_up(inner, STEP), STAGES) * STAGE_BYTES,
+               int(larger(BY_PLANES ? PLANE_STAGES_BYTES : smaller(divide_up(inner, STEP), STAGES) * STAGE_BYTES,
                           K_SHARES * HEIGHT * SUM_STRIDE * sizeof(Real<T>)));
     }
 
@@ -91,12 +105,14 @@ template <class T, tile_size SIZE, bool A_TRANSPOSED, bool B_TRANSPOSED> struct 
 
     // Before the wait for the previous kernel.
     DEVICE void start_early() const {
+        if (BY_PLANES) return;
         if (a.is_early) start(a, 0);
         if (b.is_early) start(b, A::BYTES);
     }
 
     // After it.
     DEVICE void start_late() const {
+        if (BY_PLANES) return;
         if constexpr (IS_HUGE) { // each stage can then be waited for alone
             UNROLLED_FOR (int i = 0; i < STAGES; i++) {
                 if (!a.is_early && i * STEP < inner) a.copy(shared + i * STAGE_BYTES, i * STEP);
@@ -155,8 +171,8 @@ template <class T, tile_size SIZE, bool A_TRANSPOSED, bool B_TRANSPOSED> struct 
         }
     }
 
-    // Leaves the result for sums(). It shows each stage of the left operand to `visit`. Sums of int8 are multiplied by
-    // scale(row, col).
+    // Leaves the result for sums(). For each stage, `visit` gets a function that gives this thread's pieces of the
+    // left operand by number. Sums of int8 are multiplied by scale(row, col).
     template <class Visit, class Scale = int> DEVICE void run(Visit visit, Scale scale = {}) const {
         int warp = warp_index(), share = warp / (WARPS_DOWN * WARPS_ACROSS);
         int row = warp / WARPS_ACROSS % WARPS_DOWN * DOWN * 16, col = warp % WARPS_ACROSS * ACROSS * 16;
@@ -165,18 +181,16 @@ template <class T, tile_size SIZE, bool A_TRANSPOSED, bool B_TRANSPOSED> struct 
         left.at = BY_WARPGROUPS ? shared + warp / 4 * (A::BYTES / 2) : left.address(row, share * 16);
         right.at = right.address(col, share * 16);
         WarpProduct<T, DOWN, ACROSS> product;
-        auto add_stage = [&](int offset, auto refill) {
+        [[maybe_unused]] auto add_stage = [&](int offset, auto refill) {
             [[maybe_unused]] Real<T> *sums = product.sums[0][0].at;
             auto meanwhile = [&] {
                 refill();
-                visit(shared + offset);
+                visit([&](int index) {
+                    return load<float, 4>(shared + offset + A::own_offset(index * A::ROWS_AT_ONCE));
+                });
             };
-            if constexpr (BY_WARPGROUPS && IS_INT8) {
+            if constexpr (BY_WARPGROUPS) {
                 add_int8_product(sums, left.at + offset, right.at + offset, meanwhile);
-            } else if constexpr (BY_WARPGROUPS) {
-                start_warpgroup_product<T, A_TRANSPOSED, B_TRANSPOSED>(sums, left.at + offset, right.at + offset);
-                meanwhile();
-                finish_sums<64>(sums);
             } else {
                 meanwhile();
                 UNROLLED_FOR (int k = 0; k < STEP; k += K_SHARES * 16)
@@ -184,7 +198,9 @@ template <class T, tile_size SIZE, bool A_TRANSPOSED, bool B_TRANSPOSED> struct 
                         product.add(left.moved(offset), right.moved(offset), k);
             }
         };
-        if constexpr (IS_HUGE)
+        if constexpr (BY_PLANES)
+            multiply_by_planes<A_TRANSPOSED, B_TRANSPOSED>(product.sums[0][0].at, a, b, inner, shared, visit);
+        else if constexpr (IS_HUGE)
             for_huge_stages(add_stage);
         else
             for_stages(add_stage);
@@ -200,7 +216,7 @@ template <class T, tile_size SIZE, bool A_TRANSPOSED, bool B_TRANSPOSED> struct 
     }
 
     DEVICE void run() const {
-        run([](const char *) {});
+        run([](const auto &) {});
     }
 
     DEVICE char *sum_address(int share, int row, int col) const {

@@ -29,13 +29,6 @@ static int64_t count_tiles(int64_t rows, int64_t cols, tile_size size) {
     return divide_up(rows, TILE_HEIGHT(size)) * divide_up(cols, TILE_WIDTH(size));
 }
 
-static bool is_plain_product(const product_args *args) {
-    const place places[] = {args->out, args->bare, args->other};
-    for (const place *p = places; p < places + COUNT_OF(places); p++)
-        if (p->data && (!p->is_narrow || p->is_watched || p->row_bytes != args->out.row_bytes)) return false;
-    return !args->other.data || (!args->bias.data && !args->bare.data);
-}
-
 /* The smallest tiles that the GPU can hold all at once, since a small product waits mostly for its loads. */
 static void describe_product(const call_source *from, kernel_call *call) {
     const op *first = launch_op(from->plan, from->launch), *o = first + from->launch->op_count - 1;
@@ -53,7 +46,10 @@ static void describe_product(const call_source *from, kernel_call *call) {
             call->kernel.shared_bytes <= from->target->shared_bytes)
             break;
     }
-    if (target_has_huge_tiles(from->target) && out->parts == 1 &&
+    if (count_tiles(out->rows, out->cols, TILE_MEDIUM) > 2 * (int64_t)from->target->processors &&
+        describe_piped_product(from, call))
+        return;
+    if (target_has_huge_tiles(from->target) && (is_int8 || !target_has_pipes(from->target)) && out->parts == 1 &&
         4 * count_tiles(out->rows, out->cols, TILE_HUGE) >= 3 * (int64_t)from->target->processors &&
         3 * count_tiles(out->rows, out->cols, TILE_HUGE) <= call->blocks) {
         call->kernel = choose_product(TILE_HUGE, o->transposed, part_length);
@@ -75,7 +71,6 @@ static void describe_product(const call_source *from, kernel_call *call) {
                                         .row_scales = (const float *)address_of(from, o->in[PRODUCT_SCALES]),
                                         .col_scales = (const float *)address_of(from, o->in[PRODUCT_WEIGHT_SCALES])};
     if (is_int8) call->args.product.a.stride = call->args.product.b.stride /= 2;
-    call->args.product.is_plain = is_plain_product(&call->args.product);
     call->blocks *= out->parts;
     if (out->parts > 1) call->args.product.out.row_bytes = (int32_t)value_row_bytes(out);
     if (first == o) return;
@@ -165,11 +160,15 @@ static void add_gradient_job(const call_source *from, gradients_args *args, valu
 static void describe_gradients(const call_source *from, kernel_call *call) {
     gradients_args *args = &call->args.gradients;
     int64_t inner = 1;
+    bool huge = gradients_are_huge(&from->plan->program, launch_op(from->plan, from->launch), from->launch->op_count,
+                                   from->target);
+    if (huge && target_has_pipes(from->target)) {
+        describe_piped_gradients(from, call);
+        return;
+    }
     describe_finish(from, &args->finish);
     args->spaces = spaces_of(from);
     args->job_count = 0;
-    bool huge = gradients_are_huge(&from->plan->program, launch_op(from->plan, from->launch), from->launch->op_count,
-                                   from->target);
     FOR_OPS (o, from->plan, from->launch) {
         if (o->kind == OP_OUTER) add_gradient_job(from, args, o->in[0], o->in[1], o->out[0]);
         if (o->kind == OP_OUTER && huge)

@@ -1,6 +1,7 @@
 /* Turns a plan's launch into a kernel, its grid and its arguments. */
 #pragma once
 
+#include "kernels/cuda/chain_arguments.h"
 #include "kernels/cuda/choosers.h"
 #include "plan/run.h"
 
@@ -10,7 +11,7 @@ typedef struct {
     int threads;
     union {
         run_args run;
-        chain_args chain;
+        any_chain_args chain;
         product_args product;
         reshape_args reshape;
         gradients_args gradients;
@@ -28,7 +29,9 @@ typedef struct {
         attention_args attention;
         row_sums_args row_sums;
         row_pass_args row_pass;
-        char most[8192];
+        piped_product_args piped_product;
+        piped_gradients_args piped_gradients;
+        char most[10240];
     } args;
 } kernel_call;
 
@@ -40,13 +43,16 @@ typedef struct {
     const launch *launch;
     const run_context *run;
     const target *target;
+    void (*encode_boxes)(box_source *source); /* turns the plain form into a tensor map */
 } call_source;
 
 /* Fills in all but args.run. */
 void describe_call(const call_source *from, kernel_call *call);
 void describe_chain(const call_source *from, kernel_call *call);
-void describe_stream(const call_source *from, chain_args *args);
-
+/* False if that kernel does not take the product. */
+bool describe_piped_product(const call_source *from, kernel_call *call);
+void describe_piped_gradients(const call_source *from, kernel_call *call);
+void describe_boxes(const call_source *from, value_id x, int64_t box_rows, box_source *source);
 void describe_narrow_mlp(const call_source *from, kernel_call *call);
 /* False if the chain is not one op that can be a row pass. */
 bool describe_row_pass(const call_source *from, kernel_call *call);

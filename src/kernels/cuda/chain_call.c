@@ -3,11 +3,21 @@
 
 #include <string.h>
 
+_Static_assert(sizeof(chain_args) + 64 <= CHAIN_HEAD_BYTES && sizeof(chain_step) == STEP_BYTES &&
+                   sizeof(box_source) == SOURCE_BYTES && sizeof(map_line) <= LIST_ITEM_BYTES &&
+                   sizeof(move) <= LIST_ITEM_BYTES && sizeof(buffer_args) <= LIST_ITEM_BYTES,
+               "the planner miscounts a chain's arguments");
+
 typedef struct {
     const call_source *from;
     const program *program;
     chain_args *args;
-    int warps, buffer_count, move_count;
+    chain_step *steps;
+    int threads, line_count, move_count, buffer_count, source_count, stage_count;
+    map_line lines[MAX_CHAIN_OPS];
+    move moves[MAX_CHAIN_MOVES];
+    buffer_args buffers[MAX_CHAIN_OPS];
+    box_source sources[CHAIN_BYTES / (STEP_BYTES + SOURCE_BYTES)];
 } chain_builder;
 
 static int shift_for(int64_t count) {
@@ -22,7 +32,7 @@ static slot_args slot_args_of(const slot *s) {
 
 static move *add_move(chain_builder *b, value_id x) {
     place where = memory_place(b->from, x);
-    move *m = &b->args->moves[b->move_count++];
+    move *m = &b->moves[b->move_count++];
     *m = (move){where.data, where.row_bytes, .is_watched = where.is_watched != 0};
     return m;
 }
@@ -38,10 +48,10 @@ static int64_t pieces_per_warp(const chain_builder *b, const move *m) {
 
 /* Spare warps go, one by one, to the move that would take longest. */
 static void share_out_warps(chain_builder *b, move_phase phase, int first) {
-    move *moves = b->args->moves + first;
-    int count = b->move_count - first;
+    move *moves = b->moves + first;
+    int count = b->move_count - first, warps = b->threads / 32;
     /* The last warp first has to find the samples. */
-    for (int spare = b->warps - count - (phase == FETCH_EARLY); count && spare > 0; spare--) {
+    for (int spare = warps - count - (phase == FETCH_EARLY); count && spare > 0; spare--) {
         move *slowest = moves;
         for (move *m = moves + 1; m < moves + count; m++)
             if (pieces_per_warp(b, m) > pieces_per_warp(b, slowest)) slowest = m;
@@ -49,8 +59,8 @@ static void share_out_warps(chain_builder *b, move_phase phase, int first) {
     }
     memset(b->args->first_moves[phase], b->move_count, sizeof b->args->first_moves[phase]);
     for (int i = 0, warp = 0; i < count; warp += moves[i++].warps) {
-        moves[i].first_warp = (uint8_t)(warp % b->warps);
-        if (warp < b->warps) memset(&b->args->first_moves[phase][warp], first + i, moves[i].warps);
+        moves[i].first_warp = (uint8_t)(warp % warps);
+        if (warp < warps) memset(&b->args->first_moves[phase][warp], first + i, moves[i].warps);
     }
     b->args->move_ends[phase] = (uint8_t)b->move_count;
 }
@@ -75,20 +85,26 @@ static void add_moves(chain_builder *b, move_phase phase) {
 }
 
 static int add_buffer(chain_builder *b, const op *o) {
-    b->args->buffers[b->buffer_count] = buffer_of(b->from, o);
-    if (o->kind == OP_LOAD || o->variant) b->args->rows_per_sample = b->args->buffers[b->buffer_count].rows_per_sample;
+    b->buffers[b->buffer_count] = buffer_of(b->from, o);
+    if (o->kind == OP_LOAD || o->variant) b->args->rows_per_sample = b->buffers[b->buffer_count].rows_per_sample;
     return b->buffer_count++;
 }
+
+static bool is_narrow(const chain_builder *b, value_id x) { return wick_type_size(value_of(b->program, x)->type) == 2; }
+
+/* A value of one row repeats. */
+static slot_args rows_in(const slot *s) { return s->whole ? (slot_args){slot_args_of(s).at} : slot_args_of(s); }
 
 static void set_operand(chain_builder *b, const op *o, chain_step *step, int index, value_id x) {
     if (!x || (o->kind == OP_PRODUCT && index == 1 && b->from->launch->stream_stages)) return;
     const slot *s = op_reaches_across(o, index) ? NULL : plan_slot(b->from->plan, b->from->launch, x);
     step->present |= (uint8_t)(1 << index);
-    step->narrow |= (uint8_t)((wick_type_size(value_of(b->program, x)->type) == 2) << index);
-    step->operands[index] = s ? slot_args_of(s) : (slot_args){.at = (uint16_t)(add_move(b, x) - b->args->moves)};
+    step->narrow |= (uint8_t)(is_narrow(b, x) << index);
+    step->operands[index] = !s             ? (slot_args){.at = (uint16_t)(add_move(b, x) - b->moves)}
+                            : s->is_weight ? slot_args_of(s)
+                                           : rows_in(s);
     if (op_reaches_across(o, index))
-        b->args->moves[b->move_count - 1].row_bytes = (int32_t)value_row_bytes(value_of(b->program, x));
-    if (s && s->whole && !(step->kind == OP_PRODUCT && index == 1)) step->operands[index].row_pieces = 0;
+        b->moves[b->move_count - 1].row_bytes = (int32_t)value_row_bytes(value_of(b->program, x));
 }
 
 static step_form form_of(const chain_builder *b, const op *o) {
@@ -104,9 +120,50 @@ static bool is_usual_loss(const op *o) {
     return o->kind == OP_CROSS_ENTROPY || (o->kind == OP_POINT_LOSS && o->variant <= LOSS_SQUARED_ERROR && !o->in[3]);
 }
 
+static void add_line(chain_builder *b, const op *o) {
+    const plan *pl = b->from->plan;
+    const launch *l = b->from->launch;
+    value_id second = o->in[o->in[1] != 0];
+    op affine = {.variant = FN_AFFINE, .scalar = {1, o->variant == FN_ADD ? 1 : o->variant == FN_SUBTRACT ? -1 : -0.0}};
+    bool multiplies = o->variant == FN_MULTIPLY, adds = o->variant == FN_ADD || o->variant == FN_SUBTRACT;
+    const op *form = multiplies || adds || o->variant == FN_COPY || o->variant == FN_DETACH ? &affine : o;
+    b->lines[b->line_count++] =
+        (map_line){rows_in(plan_slot(pl, l, o->in[0])),
+                   rows_in(plan_slot(pl, l, second)),
+                   rows_in(plan_slot(pl, l, o->out[0])),
+                   (uint8_t)form->variant,
+                   (uint8_t)(is_narrow(b, o->in[0]) | is_narrow(b, second) << 1 | is_narrow(b, o->out[0]) << 2),
+                   multiplies,
+                   adds,
+                   scalars_of(b->from, form)};
+    b->steps[b->args->step_count - 1].in_cols++;
+}
+
+static void stream_weights(chain_builder *b, const op *o, chain_step *step) {
+    const value *weights = value_of(b->program, o->in[1]);
+    int stages = b->from->launch->stream_stages;
+    step->index = b->stage_count % stages;
+    step->shift = (uint8_t)(b->stage_count / stages % 2);
+    step->groups =
+        (int32_t)smaller(round_up(weights->rows, 16),
+                         o->transposed ? STREAM_COLS : STREAM_INNER_BYTES / (int64_t)wick_type_size(weights->type));
+    step->first_draw = (uint32_t)b->source_count;
+    describe_boxes(b->from, o->in[1], step->groups, &b->sources[b->source_count++]);
+    b->stage_count += (int)stream_stages_for(b->program, o);
+    b->args->streams_early &= plan_can_read_early(b->from->plan, b->from->launch, o->in[1]);
+}
+
+/* As many as a row has pairs of columns, or as the block can spare. A short row leaves them all within one warp. */
+static int lanes_shift(const chain_builder *b, const op *o, int64_t cols) {
+    int64_t pairs = round_up(cols, 16) / 2, spare = b->threads / b->args->tile_rows;
+    if (is_usual_loss(o) && pairs <= 32) return shift_for(pairs);
+    return shift_for(
+        larger(8, smaller(pairs, smaller(spare, pairs <= 64 || b->threads > BLOCK_THREADS ? 32 : BLOCK_THREADS))));
+}
+
 static void add_step(chain_builder *b, const op *o) {
     const value *in = value_of(b->program, o->in[0]), *out = value_of(b->program, o->out[0]);
-    chain_step *step = &b->args->steps[b->args->step_count++];
+    chain_step *step = &b->steps[b->args->step_count++];
     *step = (chain_step){(uint8_t)o->kind,
                          (uint8_t)o->variant,
                          .transposed = o->transposed,
@@ -124,15 +181,16 @@ static void add_step(chain_builder *b, const op *o) {
         step->form = (uint8_t)form_of(b, o);
         step->shift = (uint8_t)shift_for(b->args->tile_rows / 16);
         step->groups = (int32_t)divide_up(out->cols, 16) << step->shift;
+        if (b->from->launch->stream_stages) stream_weights(b, o, step);
     } else {
-        step->shift = (uint8_t)shift_for(smaller(round_up(in->cols, 16) / 2, 32));
+        step->shift = (uint8_t)lanes_shift(b, o, in->cols);
         step->groups =
             (int32_t)(o->kind == OP_STORE ? in->stride : round_up(out->cols, b->from->launch->slot_count ? 16 : 8)) / 8;
         step->reciprocal = reciprocal_of(step->groups);
-        if (is_usual_loss(o) && round_up(in->cols, 16) == 2 << step->shift) step->form = SHORT_LOSS;
+        if (is_usual_loss(o) && round_up(in->cols, 16) == 2 << step->shift && step->shift <= 5) step->form = SHORT_LOSS;
         if (o->kind == OP_LOAD && step->holds_integers) step->form = LABELS;
         if (o->kind == OP_ROW_NORM || o->kind == OP_ROW_NORM_SLOPE)
-            step->shift = step->groups >= 64 ? 5 : step->groups >= 16 ? 4 : 3;
+            step->shift = step->groups >= 32 && b->args->tile_rows <= 8 ? 5 : step->groups > 8 ? 4 : 3;
         /* These have no other use for their operand's width. */
         if (o->kind == OP_GATHER) step->in_cols = (int32_t)value_of(b->program, o->in[1])->rows;
         if (o->kind == OP_ROTARY) step->in_cols = o->variant;
@@ -142,6 +200,13 @@ static void add_step(chain_builder *b, const op *o) {
             step->in_cols = (int32_t)value_of(b->program, o->in[1])->cols;
         if (o->kind == OP_TRANSPOSE) memcpy(&step->scalar, &o->swap, sizeof o->swap);
         if (o->kind == OP_ALONG_COLUMNS || o->kind == OP_ALONG_ROWS) memcpy(&step->scalar, &o->axis, sizeof o->axis);
+    }
+    if (o->kind == OP_MAP && b->from->launch->slot_count) {
+        step->form = MAPS;
+        step->index = b->line_count;
+        step->in_cols = 0;
+        add_line(b, o);
+        return;
     }
     for (int i = 0; i < ROW_OP_INPUTS; i++) set_operand(b, o, step, i, i == 1 && !o->in[1] ? o->in[0] : o->in[i]);
     for (int i = 0; i < ROW_OP_OUTPUTS; i++) set_operand(b, o, step, ROW_OP_INPUTS + i, o->out[i]);
@@ -156,44 +221,84 @@ static bool wants_processors_to_itself(const call_source *from) {
                (int64_t)l->tile_rows * (from->target->processors / 8);
 }
 
-static bool is_basic_step(const chain_step *step) {
-    return step->form != PLAIN || step->kind == OP_MAP || step->kind == OP_DROPOUT || step->kind == OP_LOAD ||
-           step->kind == OP_STORE;
+static bool is_basic_op(const program *p, const op *o) {
+    int64_t cols = round_up(value_of(p, o->in[0])->cols, 16);
+    if (op_is_loss(o)) return is_usual_loss(o) && (cols == 16 || cols == 32 || cols == 64);
+    return o->kind == OP_PRODUCT || o->kind == OP_MAP || o->kind == OP_DROPOUT || o->kind == OP_LOAD ||
+           o->kind == OP_STORE;
 }
 
-static chain_kind kind_of_chain(const launch *l, const chain_args *args, bool has_products) {
-    if (l->stream_stages) return CHAIN_STREAMING;
-    if (!has_products) return l->slot_count ? CHAIN_WITHOUT_PRODUCTS : CHAIN_IN_MEMORY;
-    for (int i = 0; i < args->step_count; i++)
-        if (!is_basic_step(&args->steps[i])) return CHAIN_WITH_PRODUCTS;
-    return CHAIN_OF_BASIC_STEPS;
+static chain_kind kind_of_chain(const call_source *from) {
+    bool has_products = false, is_basic = !from->launch->stream_stages && from->target->narrow != WICK_FLOAT64;
+    FOR_OPS (o, from->plan, from->launch) {
+        has_products |= o->kind == OP_PRODUCT;
+        is_basic &= is_basic_op(&from->plan->program, o);
+    }
+    return !from->launch->slot_count  ? CHAIN_IN_MEMORY
+           : has_products && is_basic ? CHAIN_OF_BASIC_STEPS
+                                      : CHAIN_OF_ANY_STEPS;
+}
+
+static void add_steps(chain_builder *b, bool early) {
+    const launch *l = b->from->launch;
+    FOR_OPS (o, b->from->plan, l) {
+        const slot *result = plan_slot(b->from->plan, l, o->out[0]);
+        if (early != (result && result->early && !result->fetched)) continue;
+        if (o > launch_op(b->from->plan, l) && continues_maps(b->program, o))
+            add_line(b, o);
+        else
+            add_step(b, o);
+    }
+}
+
+/* Returns where the list starts. */
+static int32_t append_list(chain_args *args, size_t *end, const void *items, size_t size, int count) {
+    size_t first = *end = (size_t)round_up((int64_t)*end, size == SOURCE_BYTES ? 64 : 8);
+    memcpy((char *)args + first, items, size * (size_t)count);
+    *end += size * (size_t)count;
+    return (int32_t)first;
+}
+
+/* Returns the bytes of arguments. */
+static size_t describe_with_threads(const call_source *from, chain_args *args, int threads) {
+    const launch *l = from->launch;
+    chain_builder b; /* its lists are too long to clear for every launch */
+    b.from = from, b.program = &from->plan->program, b.args = args, b.steps = (chain_step *)(args + 1),
+    b.threads = threads;
+    b.line_count = b.move_count = b.buffer_count = b.source_count = b.stage_count = 0;
+    *args = (chain_args){.order = from->run->order,
+                         .rows = (int32_t)op_rows(b.program, launch_op(from->plan, l)),
+                         .tile_rows = l->tile_rows,
+                         .stream_stages = l->stream_stages,
+                         .stream_offset = l->stream_offset,
+                         .streams_early = true};
+    for (move_phase phase = 0; phase < MOVE_PHASES; phase++) add_moves(&b, phase);
+    add_steps(&b, true);
+    args->early_steps = args->step_count;
+    add_steps(&b, false);
+    for (chain_step *step = b.steps; step < b.steps + args->step_count; step++)
+        if (step->form == LABELS && b.buffers[step->index].rows_per_sample != args->rows_per_sample) step->form = PLAIN;
+    /* A label is loaded by the thread that found its sample. */
+    if (args->early_steps) b.steps[0].skips_barrier = b.steps[0].holds_integers;
+    size_t end = sizeof *args + (size_t)args->step_count * sizeof *b.steps;
+    args->lines_at = append_list(args, &end, b.lines, sizeof *b.lines, b.line_count);
+    args->moves_at = append_list(args, &end, b.moves, sizeof *b.moves, b.move_count);
+    args->buffers_at = append_list(args, &end, b.buffers, sizeof *b.buffers, b.buffer_count);
+    args->sources_at = append_list(args, &end, b.sources, sizeof *b.sources, b.source_count);
+    return end;
 }
 
 void describe_chain(const call_source *from, kernel_call *call) {
     const launch *l = from->launch;
-    const op *ops = launch_op(from->plan, l);
-    chain_args *args = &call->args.chain;
-    bool has_products = false;
-    FOR_OPS (o, from->plan, l) has_products |= o->kind == OP_PRODUCT;
-    call->threads = has_products ? MAX_CHAIN_THREADS : BLOCK_THREADS;
-    chain_builder b = {from, &from->plan->program, args, .warps = call->threads / 32};
-    args->order = from->run->order;
-    args->rows = (int32_t)op_rows(b.program, ops);
-    args->tile_rows = l->tile_rows;
-    args->rows_per_sample = args->step_count = 0;
-    for (move_phase phase = 0; phase < MOVE_PHASES; phase++) add_moves(&b, phase);
-    for (int i = 0; i < l->op_count; i++)
-        if (l->early_ops >> i & 1) add_step(&b, &ops[i]);
-    args->early_steps = args->step_count;
-    for (int i = 0; i < l->op_count; i++)
-        if (!(l->early_ops >> i & 1)) add_step(&b, &ops[i]);
-    for (chain_step *step = args->steps; step < args->steps + args->step_count; step++)
-        if (step->form == LABELS && args->buffers[step->index].rows_per_sample != args->rows_per_sample)
-            step->form = PLAIN;
-    /* A label is loaded by the thread that found its sample. */
-    if (args->early_steps) args->steps[0].skips_barrier = args->steps[0].holds_integers;
-    describe_stream(from, args);
-    call->kernel = kernels_for(from->target)->chain(kind_of_chain(l, args, has_products));
+    chain_args *args = &call->args.chain.head;
+    chain_kind kind = kind_of_chain(from);
+    if (kind == CHAIN_OF_BASIC_STEPS && describe_with_threads(from, args, BASIC_CHAIN_THREADS) > BASIC_CHAIN_BYTES)
+        kind = CHAIN_OF_ANY_STEPS;
+    if (kind != CHAIN_OF_BASIC_STEPS) describe_with_threads(from, args, BLOCK_THREADS);
+    call->threads = kind == CHAIN_OF_BASIC_STEPS ? BASIC_CHAIN_THREADS
+                    : l->stream_stages           ? PIPE_THREADS
+                                                 : BLOCK_THREADS;
+    call->kernel = kernels_for(from->target)->chain(kind);
     call->kernel.shared_bytes =
         wants_processors_to_itself(from) ? (int)from->target->shared_bytes - CHAIN_FIXED_BYTES : l->shared_bytes;
     call->blocks = divide_up(args->rows, l->tile_rows);

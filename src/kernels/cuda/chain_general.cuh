@@ -19,7 +19,7 @@ template <class T, class Tile> DEVICE void reduce_columns_step(const Tile &tile,
     for_row_lanes<T, false>(tile, step, [&](const auto &lanes) {
         E own = kind == ALONG_MAX ? E(-INFINITY) : E(0);
         lanes.template scan<0>([&](int, bool counts, E x, E) { own = counts ? combine_along(kind, own, x) : own; });
-        own = across_lanes(own, step.shift, [&](E a, E b) { return combine_along(kind, a, b); });
+        own = lanes.across(own, [&](E a, E b) { return combine_along(kind, a, b); });
         if (lanes.exists && lanes.first_col() < Tile::PADDING)
             tile.out(step, 0).template write<2>(lanes.row, lanes.first_col(), {{lanes.leads() ? own : E(0), 0}});
     });
@@ -57,10 +57,6 @@ template <class T, class Tile>
 DEVICE Real<T> general_value(const Tile &tile, const chain_step &step, int row, int col) {
     using E = Real<T>;
     auto operand = [&](int input, int at) { return tile.in(step, input).template read<1>(row, at)[0]; };
-    if (step.kind == OP_ALONG_COLUMNS) {
-        int place = source_place(along_kind(step.variant), form_in<axis_form>(step), col);
-        return uint32_t(place) < uint32_t(step.in_cols) ? operand(0, place) : 0;
-    }
     if (step.kind == OP_TRANSPOSE) {
         uint32_t element = swapped_element(form_in<swap_form>(step), (tile.first_row + row) * step.out_cols + col);
         return read<T, 1>(tile.whole(step, 1), element / step.in_cols, element % step.in_cols)[0];
@@ -82,18 +78,35 @@ DEVICE Real<T> general_value(const Tile &tile, const chain_step &step, int row, 
     return sum;
 }
 
-// Out of line, so that the chain kernels of one precision need no more registers for it.
-template <class T, class Tile> __device__ __noinline__ void general_step(const Tile tile, const chain_step step) {
-    if (step.kind == OP_ALONG_COLUMNS && step.variant >= ALONG_SUM) return reduce_columns_step<T>(tile, step);
+// A thread takes only a pair of values where each is found by itself.
+template <class T, class Tile, class Find>
+DEVICE void produce_pairs(const Tile &tile, const chain_step &step, Find find) {
+    tile.template produce<2>(step, [&](int row, int col) {
+        return Reals<T, 2>{{find(row, col), find(row, min(col + 1, step.out_cols - 1))}};
+    });
+}
+
+template <class T, class Tile> DEVICE void along_columns_step(const Tile &tile, const chain_step &step) {
+    if (step.variant >= ALONG_SUM) return reduce_columns_step<T>(tile, step);
+    TileValue<T> in = tile.in(step, 0);
+    produce_pairs<T>(tile, step, [&](int row, int col) {
+        int place = source_place(along_kind(step.variant), form_in<axis_form>(step), col);
+        return uint32_t(place) < uint32_t(step.in_cols) ? in.template read<1>(row, place)[0] : 0;
+    });
+}
+
+template <class T, class Tile> DEVICE void columns_step(const Tile &tile, const chain_step &step) {
+    TileValue<T> a = tile.in(step, 0), b = tile.in(step, 1);
+    produce_pairs<T>(tile, step, [&](int row, int col) {
+        int from = step.index + col;
+        return (from < step.in_cols ? a : b).template read<1>(row, from < step.in_cols ? from : from - step.in_cols)[0];
+    });
+}
+
+template <class T, class Tile> DEVICE void general_step(const Tile &tile, const chain_step &step) {
+    if (step.kind != OP_ALONG_ROWS && step.kind != OP_MATMUL)
+        return produce_pairs<T>(tile, step, [&](int row, int col) { return general_value<T>(tile, step, row, col); });
     tile.produce(step, [&](int row, int col) {
-        if (step.kind == OP_ALONG_ROWS) return along_rows<T>(tile, step, row, col);
-        if (step.kind == OP_MATMUL) return matmul_group<T>(tile, step, row, col);
-        Reals<T, 8> x = {};
-#pragma unroll 1
-        for (int at = 0; at < min(8, step.out_cols - col); at++) {
-            Real<T> value = general_value<T>(tile, step, row, col + at);
-            UNROLLED_FOR (int i = 0; i < 8; i++) x[i] = i == at ? value : x[i]; // which keeps x in registers
-        }
-        return x;
+        return step.kind == OP_MATMUL ? matmul_group<T>(tile, step, row, col) : along_rows<T>(tile, step, row, col);
     });
 }

@@ -6,8 +6,8 @@
 template <class Tile, class Visit> DEVICE void for_own_moves(const Tile &tile, move_phase phase, Visit visit) {
     const chain_args &args = tile.args;
 #pragma unroll 1
-    for (int index = args.first_moves[phase][tile.warp]; index < args.move_ends[phase]; index += blockDim.x / 32)
-        visit(in_registers(args.moves[index]));
+    for (int index = args.first_moves[phase][tile.warp]; index < args.move_ends[phase]; index += Tile::THREADS / 32)
+        visit(in_registers(move_of(args, index)));
 }
 
 // Calls visit(row, byte) for this thread's pieces of 16 bytes.

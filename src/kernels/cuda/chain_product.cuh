@@ -5,7 +5,7 @@
 #include "kernels/cuda/chain_tile.cuh"
 #include "kernels/cuda/warp_product.cuh"
 
-template <class T, bool B_TRANSPOSED>
+template <class T, bool B_TRANSPOSED, int STRETCH = 64>
 DEVICE void multiply(WarpProduct<T> &product, const TileValue<T> &a, const TileValue<T> &b, int row, int col,
                      int inner) {
     SharedOperand<T, false> left{a.at + row * a.row_bytes, a.row_bytes};
@@ -38,8 +38,8 @@ DEVICE void multiply(WarpProduct<T> &product, const TileValue<T> &a, const TileV
     } else {
         int k = 0;
 #pragma unroll 1
-        for (; k + 48 < inner; k += 64)
-            UNROLLED_FOR (int ahead = 0; ahead < 64; ahead += 16) product.add(left, right, k + ahead);
+        for (; k + STRETCH - 16 < inner; k += STRETCH)
+            UNROLLED_FOR (int ahead = 0; ahead < STRETCH; ahead += 16) product.add(left, right, k + ahead);
 #pragma unroll 1
         for (; k < inner; k += 16) product.add(left, right, k);
     }
@@ -84,9 +84,8 @@ template <class T> struct TileLane {
 
 template <class T, step_form FORM, class Tile> DEVICE void product_step(const Tile &tile, const chain_step &step) {
     using E = Real<T>;
-    constexpr bool ANY = FORM == PRODUCT_ANY;
 #pragma unroll 1
-    for (int index = tile.warp; index < step.groups; index += MAX_CHAIN_THREADS / 32) {
+    for (int index = tile.warp; index < step.groups; index += Tile::THREADS / 32) {
         TileLane<T> lane{(index & ((1 << step.shift) - 1)) * 16, (index >> step.shift) * 16};
         WarpProduct<T> product;
         Reals<T, 8> other = {}, &sums = product.sums[0][0];
@@ -94,19 +93,54 @@ template <class T, step_form FORM, class Tile> DEVICE void product_step(const Ti
         if (FORM != PRODUCT_RELU_SLOPE && tile.has_in(step, 2))
             sums = lane.template gather<E>({tile.slot_address(step.operands[2]), 0});
         if (FORM == PRODUCT_RELU_SLOPE) other = lane.template gather<T>(tile.in(step, 3));
-        if (ANY && tile.has_in(step, 3)) other = lane.gather_any(tile.in(step, 3));
-        if (ANY ? step.transposed : FORM != PRODUCT_RELU_SLOPE)
-            multiply<T, false>(product, a, b, lane.row, lane.col, step.in_cols);
-        else
-            multiply<T, true>(product, a, b, lane.row, lane.col, step.in_cols);
-        if (ANY && tile.has_out(step, 1)) lane.scatter_any(tile.out(step, 1), sums, step.out_cols);
-        if (ANY)
-            lane.scatter_any(out, apply(step.variant, sums, other, step.scalar), step.out_cols);
-        else if (FORM == PRODUCT_LAST)
+        multiply<T, FORM == PRODUCT_RELU_SLOPE>(product, a, b, lane.row, lane.col, step.in_cols);
+        if (FORM == PRODUCT_LAST)
             lane.template scatter<E>(out, sums, step.out_cols);
         else
             lane.template scatter<T>(
                 out, apply_each < FORM == PRODUCT_RELU ? FN_RELU : FN_RELU_SLOPE > (sums, other, E(0), E(0)),
                 step.out_cols);
+    }
+}
+
+// A warp's tile of a product of any form. Whatever it needs from other slots is on its way while it multiplies.
+template <class T, class Tile> struct ProductTile {
+    using E = Real<T>;
+    const Tile &tile;
+    const chain_step &step;
+    TileLane<T> lane;
+    WarpProduct<T> product;
+    Reals<T, 8> other = {};
+
+    DEVICE void begin() {
+        if (tile.has_in(step, 2))
+            product.sums[0][0] = lane.template gather<E>({tile.slot_address(step.operands[2]), 0});
+        if (tile.has_in(step, 3)) other = lane.gather_any(tile.in(step, 3));
+    }
+
+    DEVICE void finish() const {
+        Reals<T, 8> sums = product.sums[0][0];
+        if (tile.has_out(step, 1)) lane.scatter_any(tile.out(step, 1), sums, step.out_cols);
+        if (step.variant == FN_GELU_TANH)
+            sums = apply_each<FN_GELU_TANH>(sums, other, E(0), E(0));
+        else if (step.variant == FN_GELU_TANH_SLOPE)
+            sums = apply_each<FN_GELU_TANH_SLOPE>(sums, other, E(0), E(0));
+        else
+            sums = apply(step.variant, sums, other, step.scalar);
+        lane.scatter_any(tile.out(step, 0), sums, step.out_cols);
+    }
+};
+
+template <class T, class Tile> DEVICE void any_product_step(const Tile &tile, const chain_step &step) {
+#pragma unroll 1
+    for (int index = tile.warp; index < step.groups; index += Tile::THREADS / 32) {
+        ProductTile<T, Tile> own{tile, step, {(index & ((1 << step.shift) - 1)) * 16, (index >> step.shift) * 16}};
+        TileValue<T> a = tile.in(step, 0), b = tile.in(step, 1);
+        own.begin();
+        if (step.transposed)
+            multiply<T, false, 32>(own.product, a, b, own.lane.row, own.lane.col, step.in_cols);
+        else
+            multiply<T, true, 32>(own.product, a, b, own.lane.row, own.lane.col, step.in_cols);
+        own.finish();
     }
 }

@@ -7,7 +7,7 @@
 // Calls visit(row, whether it exists). Lanes beyond the last row repeat it, since a whole warp takes part in a shuffle.
 template <class Tile, class Visit> DEVICE void for_shared_rows(const Tile &tile, const chain_step &step, Visit visit) {
 #pragma unroll 1
-    for (int first = tile.warp * 32 >> step.shift; first < tile.rows; first += blockDim.x >> step.shift) {
+    for (int first = tile.warp * 32 >> step.shift; first < tile.rows; first += Tile::THREADS >> step.shift) {
         int row = first + (lane_index() >> step.shift);
         visit(min(row, tile.rows - 1), row < tile.rows);
     }
@@ -86,7 +86,7 @@ template <class T, bool USUAL, class Tile> DEVICE void sum_norm_gradients(const 
     TileValue<T> gradients = tile.in(step, 0), xs = tile.in(step, 1), statistics = tile.in(step, 3);
     if (USUAL) gradients.is_narrow = xs.is_narrow = true;
 #pragma unroll 1
-    for (int col = tile.own_row() * 2; col < step.in_cols; col += blockDim.x * 2) {
+    for (int col = tile.own_row() * 2; col < step.in_cols; col += Tile::THREADS * 2) {
         Reals<T, 2> sums[2] = {};
 #pragma unroll 4
         for (int row = 0; row < tile.rows; row++) {

@@ -1,4 +1,5 @@
-// Chain steps that look at a whole row: softmax, argmax and the losses. 8 to 32 lanes share a row, in pairs of columns.
+// Chain steps that look at a whole row: softmax, argmax and the losses. 8 to 256 lanes share a row, in pairs of
+// columns.
 #pragma once
 
 #include "kernels/cuda/chain_tile.cuh"
@@ -31,6 +32,30 @@ template <class T, bool SHORT, class Tile> struct RowLanes {
     DEVICE bool leads() const { return exists && first_col() == 0; }
     DEVICE Pair pair(int input, int col) const { return tile.in(step, input).template read<2>(row, col); }
 
+    // Combines a value over the row's lanes.
+    template <class Value, class Combine> DEVICE Value across(Value own, Combine combine) const {
+        __shared__ Value partial[BLOCK_THREADS / 32];
+        own = across_lanes(own, step.shift, combine);
+        if (SHORT || step.shift <= 5) return own;
+        Tile::sync();
+        if (lane_index() == 0) partial[tile.warp] = own;
+        Tile::sync();
+        int warps = 1 << (step.shift - 5), first = tile.warp & -warps;
+        own = partial[first];
+        for (int warp = 1; warp < warps; warp++) own = combine(own, partial[first + warp]);
+        return own;
+    }
+
+    template <class Value> DEVICE Value sum_across(Value own) const {
+        return across(own, [](Value a, Value b) { return a + b; });
+    }
+    DEVICE E largest_across(E own) const {
+        return across(own, [](E a, E b) { return fmax(a, b); });
+    }
+    DEVICE int least_across(int own) const {
+        return across(own, [](int a, int b) { return min(a, b); });
+    }
+
     template <int OTHER, class Visit> DEVICE void for_pairs(int end, Visit visit) const {
         if constexpr (SHORT) {
             visit(first_col(), pairs[0], pairs[OTHER]);
@@ -50,7 +75,7 @@ template <class T, bool SHORT, class Tile> struct RowLanes {
     template <int OTHER, class Term> DEVICE E sum(Term term) const {
         CarefulSum<E> own;
         scan<OTHER>([&](int, bool counts, E a, E b) { own.add(counts ? term(a, b) : 0); });
-        return sum_across_lanes(own.total, step.shift);
+        return sum_across(own.total);
     }
 
     // Writes make(col, in0's value, the value of input OTHER) to the step's first output.
@@ -72,7 +97,7 @@ template <class T, bool SHORT, class Tile> struct RowLanes {
     DEVICE E peak() const {
         E largest = -INFINITY;
         scan<0>([&](int, bool counts, E x, E) { largest = counts ? fmax(largest, x) : largest; });
-        return across_lanes(largest, step.shift, [](E a, E b) { return fmax(a, b); });
+        return largest_across(largest);
     }
 
     // The sum of the softmax's terms, and the first column that holds the peak.
@@ -83,7 +108,8 @@ template <class T, bool SHORT, class Tile> struct RowLanes {
             own.add(counts ? softmax_term(x, peak) : 0);
             best = counts && x == peak ? min(best, col) : best;
         });
-        E terms = own.total;
+        if (!SHORT) return best = least_across(best), sum_across(own.total);
+        E terms = own.total; // side by side, the two take the time of one
         for_lane_distances(step.shift, [&](int apart) {
             terms += __shfl_xor_sync(~0u, terms, apart);
             best = min(best, __shfl_xor_sync(~0u, best, apart));
@@ -142,12 +168,12 @@ template <class T, bool SHORT, class Tile> struct RowLanes {
 
     DEVICE void sample_row() const {
         rank_search search = rank_search_for(step.index, step.in_cols);
-        while (search.bit) { // the warp's rows are all the one that there is, so its lanes agree
+        while (search.bit) { // the block's rows are all the one that there is, so its lanes agree
             int above = 0;
             scan<0>([&](int, bool counts, E x, E) {
                 above += counts && score_rank(float(x)) >= (search.least | search.bit);
             });
-            narrow_search(&search, step.index, sum_across_lanes(above, step.shift));
+            narrow_search(&search, step.index, sum_across(above));
         }
         E own = -INFINITY;
         int best = 0;
@@ -156,8 +182,8 @@ template <class T, bool SHORT, class Tile> struct RowLanes {
             E noisy = noisy_score(x, scalar_of<E>(step.scalar, 0), &tile.clock, col);
             if (noisy > own) own = noisy, best = col;
         });
-        E largest = across_lanes(own, step.shift, [](E a, E b) { return fmax(a, b); });
-        best = across_lanes(own == largest ? best : INT32_MAX, step.shift, [](int a, int b) { return min(a, b); });
+        E largest = largest_across(own);
+        best = least_across(own == largest ? best : INT32_MAX);
         if (leads()) tile.out(step, 0).integer(row) = best;
     }
 
@@ -175,11 +201,13 @@ template <class T, bool SHORT, class Tile> struct RowLanes {
     }
 };
 
+// Where warps share a row, all of them take part, for the sake of the barriers.
 template <class T, bool SHORT, class Tile, class Visit>
 DEVICE void for_row_lanes(const Tile &tile, const chain_step &step, Visit visit) {
 #pragma unroll 1
-    for (int first = tile.warp * 32 >> step.shift; first < tile.rows; first += blockDim.x >> step.shift) {
-        int row = first + (lane_index() >> step.shift);
+    for (int first = SHORT || step.shift <= 5 ? tile.warp * 32 >> step.shift : 0; first < tile.rows;
+         first += Tile::THREADS >> step.shift) {
+        int row = first + ((SHORT || step.shift <= 5 ? lane_index() : threadIdx.x) >> step.shift);
         visit(RowLanes<T, SHORT, Tile>{tile, step, min(row, tile.rows - 1), row < tile.rows});
     }
 }

@@ -52,7 +52,7 @@ template <class T, class Tile> DEVICE void rotary_step(const Tile &tile, const c
 template <class T, class Tile> DEVICE void head_dots_step(const Tile &tile, const chain_step &step) {
     TileValue<T> a = tile.in(step, 0), b = tile.in(step, 1);
 #pragma unroll 1
-    for (int index = threadIdx.x; index < tile.rows * step.out_cols; index += blockDim.x) {
+    for (int index = threadIdx.x; index < tile.rows * step.out_cols; index += Tile::THREADS) {
         int head = quotient(index, tile.rows), row = index - head * tile.rows, col = head * step.index,
             end = col + step.index;
         Real<T> sum = 0;

@@ -19,26 +19,28 @@ typedef struct {
  * has warpgroups. */
 enum { WARPGROUP_THREADS = 128 };
 
-#define CHOOSERS(X, narrow)                                            \
-    X(narrow, chain, chain_kind kind)                                  \
-    X(narrow, product, tile_size size, bool transposed, int64_t inner) \
-    X(narrow, loading_product, int64_t inner)                          \
-    X(narrow, gradients, tile_size size, bool is_fused, int64_t inner) \
-    X(narrow, row_pass, op_kind kind, int variant)                     \
-    X(narrow, reshape, void)                                           \
-    X(narrow, collect, void)                                           \
-    X(narrow, squares, void)                                           \
-    X(narrow, update, void)                                            \
-    X(narrow, clock, void)                                             \
-    X(narrow, load_pixels, void)                                       \
-    X(narrow, conv, warp_shape shape, bool transposed)                 \
-    X(narrow, conv_gradients, void)                                    \
-    X(narrow, window, void)                                            \
-    X(narrow, moments, void)                                           \
-    X(narrow, normalize, void)                                         \
-    X(narrow, coefficients, void)                                      \
-    X(narrow, norm_pass, int cols, bool backwards)                     \
-    X(narrow, attention, int size, bool backwards, int warps)          \
+#define CHOOSERS(X, narrow)                                                      \
+    X(narrow, chain, chain_kind kind)                                            \
+    X(narrow, product, tile_size size, bool transposed, int64_t inner)           \
+    X(narrow, loading_product, int64_t inner)                                    \
+    X(narrow, gradients, tile_size size, bool is_fused, int64_t inner)           \
+    X(narrow, piped_product, int height, int width, bool transposed, int stages) \
+    X(narrow, piped_gradients, void)                                             \
+    X(narrow, row_pass, op_kind kind, int variant)                               \
+    X(narrow, reshape, void)                                                     \
+    X(narrow, collect, void)                                                     \
+    X(narrow, squares, void)                                                     \
+    X(narrow, update, void)                                                      \
+    X(narrow, clock, void)                                                       \
+    X(narrow, load_pixels, void)                                                 \
+    X(narrow, conv, warp_shape shape, bool transposed)                           \
+    X(narrow, conv_gradients, void)                                              \
+    X(narrow, window, void)                                                      \
+    X(narrow, moments, void)                                                     \
+    X(narrow, normalize, void)                                                   \
+    X(narrow, coefficients, void)                                                \
+    X(narrow, norm_pass, int cols, bool backwards)                               \
+    X(narrow, attention, int size, bool backwards, int warps)                    \
     X(narrow, row_sums, void)
 
 #define CHOOSER_IN(narrow, name) CHOOSER_NAME(narrow, name)

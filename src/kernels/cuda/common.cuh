@@ -130,6 +130,16 @@ template <class E, int N> DEVICE void store(void *to, const Vector<E, N> &values
     copy_words<Vector<E, N>>(to, &values);
 }
 
+// Eight values of a product's result, as the left operand of the next.
+template <class T> DEVICE Fragment fragment_of(const float *values) {
+    Vector<float, 8> wide;
+    UNROLLED_FOR (int i = 0; i < 8; i++) wide[i] = values[i];
+    Vector<T, 8> narrow = convert<T>(wide);
+    Fragment f;
+    memcpy(&f, &narrow, sizeof f);
+    return f;
+}
+
 // Reads a struct among the arguments all at once, not field by field as each is needed.
 template <class S> DEVICE S in_registers(const S &from) {
     uint2 words[sizeof(S) / sizeof(uint2)];

@@ -1,16 +1,7 @@
 // The weight and bias gradients of many layers in one launch. They are stored, or go straight into the update.
 #include "kernels/cuda/block_product.cuh"
-#include "kernels/cuda/places.cuh"
+#include "kernels/cuda/column_sums.cuh"
 #include "kernels/cuda/updating.cuh"
-
-// A part of a job's rows.
-struct RowShare {
-    int first, count;
-    DEVICE RowShare(const gradient_job &job, int part) {
-        first = job.parts == 1 ? 0 : int(int64_t(job.rows) * part / job.parts);
-        count = job.parts == 1 ? job.rows : int(int64_t(job.rows) * (part + 1) / job.parts) - first;
-    }
-};
 
 // A bias gradient is the product with a column of ones.
 template <class T>
@@ -60,40 +51,7 @@ template <class T, tile_size SIZE> struct GradientTile {
     DEVICE Reals<T, 4> gradient(int quad) const { return block.template sums<4>(row() + quad * QUAD_ROWS, col()); }
 };
 
-template <class T> DEVICE void sum_columns(const run_args &run, const gradient_job &job, int index) {
-    using E = Real<T>;
-    int across = (job.b_cols + COLUMN_SUM_WIDTH - 1) / COLUMN_SUM_WIDTH, part = index / across,
-        first_col = index % across * COLUMN_SUM_WIDTH;
-    int shift = job.b_cols <= 8    ? 0
-                : job.b_cols <= 16 ? 1
-                : job.b_cols <= 32 ? 2
-                                   : 3,
-        group = threadIdx.x & ((1 << shift) - 1);
-    int64_t row_bytes = int64_t(job.b.stride) * sizeof(E);
-    RowShare rows(job, part);
-    Vector<E, 8> sums = {};
-    wait_for_previous(run);
-    if (first_col + group * 8 < job.b_cols) {
-#pragma unroll 4
-        for (int row = threadIdx.x >> shift; row < rows.count; row += BLOCK_THREADS >> shift) {
-            auto values = read_row<T, 8>(job.b.data + (rows.first + row) * row_bytes, false, first_col + group * 8);
-            UNROLLED_FOR (int i = 0; i < 8; i++) sums[i] += values[i];
-        }
-    }
-    for (int step = 16; step >> shift; step >>= 1)
-        UNROLLED_FOR (int i = 0; i < 8; i++) sums[i] += __shfl_xor_sync(~0u, sums[i], step);
-    E *partial = reinterpret_cast<E *>(shared_memory);
-    if (lane_index() == group) store(partial + warp_index() * COLUMN_SUM_WIDTH + group * 8, sums);
-    __syncthreads();
-    if (threadIdx.x >= min(COLUMN_SUM_WIDTH, job.b_cols - first_col)) return;
-    E total = 0;
-    for (int warp = 0; warp < BLOCK_THREADS / 32; warp++) total += partial[warp * COLUMN_SUM_WIDTH + threadIdx.x];
-    reinterpret_cast<E *>(job.stored)[part * round_to(job.b_cols, ROW_ALIGNMENT) + first_col + threadIdx.x] = total;
-    if (!isfinite(total)) raise_alarm(run, ALARM_NOT_FINITE);
-}
-
-template <class T, tile_size SIZE>
-constexpr int BLOCKS_AT_ONCE = sizeof(T) == 8 || (sizeof(T) == 4 && SIZE == TILE_HUGE) ? 1 : 2;
+template <class T, tile_size SIZE> constexpr int BLOCKS_AT_ONCE = sizeof(T) == 8 || SIZE == TILE_HUGE ? 1 : 2;
 
 // A huge tile would be wasted on a column of ones, so the first across also sums its left operand's columns.
 template <class T>
@@ -103,10 +61,10 @@ DEVICE void run_with_bias(const run_args &run, const gradient_job &job, const Gr
     __shared__ Vector<Real<T>, N> partial[BLOCK_THREADS];
     bool sums_bias = job.bias && !tile.first_col;
     Vector<Real<T>, N> own = {};
-    tile.block.run([&](const char *stage) {
+    tile.block.run([&](const auto &own_piece) {
         if (!sums_bias) return;
-        UNROLLED_FOR (int row = 0; row < Left::ROWS; row += Left::ROWS_AT_ONCE) {
-            auto piece = convert<Real<T>>(load<T, N>(stage + Left::own_offset(row)));
+        UNROLLED_FOR (int index = 0; index < Left::ROWS / Left::ROWS_AT_ONCE; index++) {
+            Vector<float, N> piece = own_piece(index);
             UNROLLED_FOR (int i = 0; i < N; i++) own[i] += piece[i];
         }
     });
@@ -217,7 +175,7 @@ template <class T, tile_size SIZE> static kernel_choice choose_gradients(bool is
 kernel_choice CHOOSER(gradients)(tile_size size, bool is_fused, int64_t inner) {
     return with_narrow([&](auto type) {
         using T = decltype(type);
-        if constexpr (sizeof(T) < 8)
+        if constexpr (sizeof(T) == 4)
             if (size == TILE_HUGE)
                 return choose(store_gradients<T, TILE_HUGE>,
                               BlockProduct<T, TILE_HUGE, true, true>::shared_bytes(inner));

@@ -2,15 +2,14 @@
 // shared memory and their gradients in registers, and takes tile after tile of 64 rows forwards and backwards.
 #include "kernels/cuda/buffers.cuh"
 #include "kernels/cuda/narrow_mlp_arguments.h"
+#include "kernels/cuda/pipe.cuh"
 #include "kernels/cuda/places.cuh"
 #include "kernels/formulas/losses.h"
 
 // Every matrix is padded with zeros to a square panel, as warpgroups read it.
-constexpr int PANEL_BYTES = NARROW_WIDTH * 128, GROUPS = NARROW_WIDTH / 8;
+constexpr int GROUPS = NARROW_WIDTH / 8;
 // One panel of gradients is being written while the products of the two before it may still read theirs.
 constexpr int GRADIENT_PANELS = 3;
-
-DEVICE int panel_offset(int row, int group) { return row * 128 + (group ^ row) % 8 * 16; }
 
 // With a SHORT_END the last layer has up to eight outputs, and its gradient is computed transposed, in few registers.
 template <int LAYERS, bool SHORT_END> struct NarrowMlp {

@@ -67,39 +67,6 @@ template <class T> struct OperandLoader {
     }
 };
 
-// A huge tile's epilogue takes as long as its product, so the usual functions on narrow values have a loop of their
-// own.
-template <class T, function F, class Block>
-DEVICE void finish_whole_tile(const product_args &args, const Block &block, int first_row, int first_col,
-                              const Reals<T, 8> &bias) {
-    constexpr int STEP = BLOCK_THREADS * 8 / HUGE_TILE, COUNT = HUGE_TILE / STEP;
-    constexpr bool IS_SLOPE = F == FN_RELU_SLOPE || F == FN_GELU_SLOPE || F == FN_GELU_TANH_SLOPE;
-    int row = threadIdx.x / (HUGE_TILE / 8), col = threadIdx.x % (HUGE_TILE / 8) * 8, step = STEP * args.out.row_bytes;
-    int64_t offset = int64_t(first_row + row) * args.out.row_bytes + (first_col + col) * sizeof(T);
-    Vector<T, 8> others[COUNT] = {};
-    if (IS_SLOPE)
-        UNROLLED_FOR (int i = 0; i < COUNT; i++) others[i] = load<T, 8>(args.other.data + offset + i * step);
-    UNROLLED_FOR (int at = 0; at < COUNT; at++, offset += step) {
-        Reals<T, 8> sums = block.template sums<8>(row + at * STEP, col);
-        UNROLLED_FOR (int i = 0; i < 8 && !IS_SLOPE; i++) sums[i] += bias[i];
-        if (!IS_SLOPE && args.bare.data) store(args.bare.data + offset, convert<T>(sums));
-        store(args.out.data + offset,
-              convert<T>(apply_each<F>(sums, convert<Real<T>>(others[at]), Real<T>(0), Real<T>(0))));
-    }
-}
-
-template <class T, bool TRANSPOSED, class... Arguments>
-DEVICE bool finish_usual_tile(const product_args &args, const Arguments &...arguments) {
-#define USUAL(F) \
-    if (args.function == (F)) return finish_whole_tile<T, F>(args, arguments...), true
-    USUAL(FN_COPY);
-    USUAL(TRANSPOSED ? FN_RELU : FN_RELU_SLOPE);
-    USUAL(TRANSPOSED ? FN_GELU : FN_GELU_SLOPE);
-    USUAL(TRANSPOSED ? FN_GELU_TANH : FN_GELU_TANH_SLOPE);
-#undef USUAL
-    return false;
-}
-
 template <class T, tile_size SIZE, bool TRANSPOSED, bool LOADS = false, class Operand = T>
 __global__ void __launch_bounds__(BLOCK_THREADS, SIZE == TILE_SMALL && sizeof(T) < 8 ? 4
                                                  : sizeof(T) > 2                     ? 1
@@ -138,17 +105,13 @@ __global__ void __launch_bounds__(BLOCK_THREADS, SIZE == TILE_SMALL && sizeof(T)
         SIZE == TILE_HUGE && args.other.data && first_row + threadIdx.x / 2 < args.rows && first_col + half < args.cols)
         prefetch_to_cache(args.other.data + int64_t(first_row + threadIdx.x / 2) * args.other.row_bytes +
                           (first_col + half) * sizeof(T));
-    block.run([](const char *) {},
+    block.run([](const auto &) {},
               [&](int row, int col) {
                   return args.row_scales[min(first_row + row, args.rows - 1)] *
                          args.col_scales[min(first_col + col, args.cols - 1)];
               });
     stamp(args.run, 3);
     if (SIZE == TILE_HUGE) load_bias();
-    if constexpr (Block::BY_WARPGROUPS)
-        if (args.is_plain && first_row + HUGE_TILE <= args.rows && first_col + HUGE_TILE <= args.cols &&
-            finish_usual_tile<T, TRANSPOSED>(args, block, first_row, first_col, bias))
-            return stamp(args.run, 4);
 #pragma unroll 1
     for (int first = threadIdx.x / GROUPS; exists(first); first += AT_ONCE * ROW_STEP) {
         Reals<T, N> others[AT_ONCE] = {};
@@ -175,7 +138,7 @@ template <class T, class Operand, tile_size SIZE> static kernel_choice choose_pr
 }
 
 template <class T, class Operand = T> static kernel_choice choose_size(tile_size size, bool transposed, int64_t inner) {
-    if constexpr (sizeof(T) < 8)
+    if constexpr (sizeof(T) == 4 || !std::is_same_v<T, Operand>)
         if (size == TILE_HUGE) return choose_product<T, Operand, TILE_HUGE>(transposed, inner);
     if (size == TILE_SMALL) return choose_product<T, Operand, TILE_SMALL>(transposed, inner);
     return size == TILE_MEDIUM ? choose_product<T, Operand, TILE_MEDIUM>(transposed, inner)

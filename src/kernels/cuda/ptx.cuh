@@ -68,6 +68,46 @@ template <int STILL_PENDING> DEVICE void wait_for_copies() {
 #endif
 }
 
+// A barrier for the block's first threads.
+template <int THREADS> DEVICE void sync_first_threads() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
+
+#if __CUDA_ARCH__ >= 800
+#define GATE_ASM asm volatile
+#else
+#define GATE_ASM(...) __trap() // there is too little shared memory for the planner to ask for these
+#endif
+
+// A gate is a word of shared memory that opens once for each `count` arrivals.
+DEVICE void make_gate(uint64_t *gate, int count) {
+    GATE_ASM("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(gate)), "r"(count) : "memory");
+}
+
+DEVICE void arrive_at(uint64_t *gate) {
+    GATE_ASM("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(shared_address(gate)) : "memory");
+}
+
+// Arrives once this thread's copies so far are done.
+DEVICE void arrive_after_copies(uint64_t *gate) {
+    GATE_ASM("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(gate)) : "memory");
+}
+
+#if __CUDA_ARCH__ >= 900
+#define ASK_GATE "try_wait"
+#else
+#define ASK_GATE "test_wait"
+#endif
+
+// Waits for an even or an odd opening. A new gate has just had an odd one.
+DEVICE void wait_at(uint64_t *gate, int parity) {
+    GATE_ASM("{.reg .pred open; AGAIN: mbarrier." ASK_GATE
+             ".parity.shared.b64 open, [%0], %1; @!open bra AGAIN;}" ::"r"(shared_address(gate)),
+             "r"(parity)
+             : "memory");
+}
+
+#undef ASK_GATE
+#undef GATE_ASM
+
 struct Fragment {
     uint32_t word[4];
 };

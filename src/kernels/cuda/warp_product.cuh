@@ -25,8 +25,8 @@ template <int ROW_BIT, class Operand> DEVICE Fragment gather_fragment(const Oper
 
 // Loads 16 rows by 32 bytes of k as four matrices of 8 rows. Bit ROW_BIT of a word's index picks its 8 rows, and the
 // other bit its half of k: the instruction wants bit 0 for its left operand, and two right operands come with bit 1.
-template <int ROW_BIT, class T, bool TRANSPOSED>
-DEVICE Fragment load_fragment(SharedOperand<T, TRANSPOSED> from, int row, int k) {
+template <int ROW_BIT, template <class, bool> class Operand, class T, bool TRANSPOSED>
+DEVICE Fragment load_fragment(Operand<T, TRANSPOSED> from, int row, int k) {
     constexpr int HALF = 16 / sizeof(T);
     int lane = lane_index();
     if constexpr (TRANSPOSED && sizeof(T) == 4) {

@@ -1,4 +1,4 @@
-// Hopper's products of four warps together, in 16 bits. They run in the background until they are waited for.
+// Hopper's products of four warps together, in 16 bits, and its copies of whole boxes. Both run in the background.
 //
 // An operand in shared memory is in panels of 64 rows of 128 bytes, aligned to 1024, whose piece p of row r is at
 // p ^ r % 8. A row is along k, or across it if the operand is transposed. Sums are laid out as a WarpProduct's.
@@ -19,9 +19,8 @@ constexpr bool HAS_WARPGROUPS = false;
 #define SIXTEEN(s, i) FOUR(s, i), FOUR(s, i + 4), FOUR(s, i + 8), FOUR(s, i + 12)
 #define THIRTY_TWO(s, i) SIXTEEN(s, i), SIXTEEN(s, i + 16)
 #define WORDS(f) "+r"(f.word[0]), "+r"(f.word[1]), "+r"(f.word[2]), "+r"(f.word[3])
-#define FIRST_32                                             \
-    "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
-    "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define FIRST_32 FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define NEXT_32                                                        \
     "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
     "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
@@ -30,35 +29,100 @@ constexpr bool HAS_WARPGROUPS = false;
 
 // In units of 16 bytes: the address of step k, the way to the next panel and to the next eight rows; then the swizzle.
 template <bool TRANSPOSED> DEVICE uint64_t describe_panels(const char *panels, int k) {
-    uint32_t low = (shared_address(panels) + k * (TRANSPOSED ? 128 : 2)) / 16 % (1 << 14) | 8192 / 16 << 16;
+    uint32_t low = (shared_address(panels) / 16 % (1 << 14) | 8192 / 16 << 16) + k * (TRANSPOSED ? 128 : 2) / 16;
     return low | uint64_t(1024 / 16 | 1 << 30) << 32;
 }
 
-// Between a thread's writes to shared memory and the barrier after which warpgroups read them.
+// Between a thread's writes to shared memory and the barrier after which warpgroups or copies of boxes use them.
 DEVICE void show_to_warpgroups() { WARPGROUP_ASM("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Products go between these two. LATER such groups, started after the one that is waited for, may go on.
+DEVICE void begin_products() { WARPGROUP_ASM("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_products() { WARPGROUP_ASM("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-// Adds a 64 by 128 product over 64 values of k.
-template <class T, bool A_TRANSPOSED, bool B_TRANSPOSED>
-DEVICE void start_warpgroup_product(float *sums, const char *a, const char *b) {
-    WARPGROUP_ASM("wgmma.fence.sync.aligned;" : THIRTY_TWO(sums, 0), THIRTY_TWO(sums, 32)::"memory");
-#define STEP(type)                                                                                      \
-    WARPGROUP_ASM(PRODUCT_OF(type, 128) "{" FIRST_32 "," NEXT_32 "}, %64, %65, 1, 1, 1, %66, %67;"      \
-                  : THIRTY_TWO(sums, 0), THIRTY_TWO(sums, 32)                                           \
-                  : "l"(describe_panels<A_TRANSPOSED>(a, k)), "l"(describe_panels<B_TRANSPOSED>(b, k)), \
-                    "n"(int(A_TRANSPOSED)), "n"(int(B_TRANSPOSED)))
-    UNROLLED_FOR (int k = 0; k < 64; k += 16) {
-        if constexpr (std::is_same_v<T, __half>)
-            STEP(f16);
-        else
-            STEP(bf16);
-    }
-#undef STEP
-    commit_products();
+template <int LATER> DEVICE void wait_for_products() {
+    WARPGROUP_ASM("wgmma.wait_group.sync.aligned %0;" ::"n"(LATER) : "memory");
 }
 
-// The same for int8, whose sums are int32 in the bits of floats. It calls `meanwhile`, and then waits.
+// Before begin_products and after the wait, this keeps the compiler from moving its uses of a product's registers.
+template <int COUNT> DEVICE void pin(float *sums) {
+    UNROLLED_FOR (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+template <int COUNT> DEVICE void pin(Fragment *fragments) {
+    UNROLLED_FOR (int i = 0; i < COUNT; i++) asm volatile("" : WORDS(fragments[i])::"memory");
+}
+
+// For sums that their first product overwrites.
+template <int COUNT> DEVICE void discard(float *sums) {
+    UNROLLED_FOR (int i = 0; i < COUNT; i++) asm volatile("" : "=f"(sums[i]));
+}
+
+// FORM(type, width, the sums' registers, the numbers of the operands after them, the sums)
+#define IN_EITHER_TYPE(FORM, width, ...)         \
+    if constexpr (WIDTH == (width)) {            \
+        if constexpr (std::is_same_v<T, __half>) \
+            FORM(f16, width, __VA_ARGS__);       \
+        else                                     \
+            FORM(bf16, width, __VA_ARGS__);      \
+    }
+#define IN_ANY_WIDTH(FORM)                                                                                 \
+    IN_EITHER_TYPE(FORM, 8, "%0,%1,%2,%3", 4, 5, 6, 7, 8, 9, 10, FOUR(sums, 0))                            \
+    IN_EITHER_TYPE(FORM, 32, FIRST_16, 16, 17, 18, 19, 20, 21, 22, SIXTEEN(sums, 0))                       \
+    IN_EITHER_TYPE(FORM, 64, FIRST_32, 32, 33, 34, 35, 36, 37, 38, THIRTY_TWO(sums, 0))                    \
+    IN_EITHER_TYPE(FORM, 72, FIRST_32 ",%32,%33,%34,%35", 36, 37, 38, 39, 40, 41, 42, THIRTY_TWO(sums, 0), \
+                   FOUR(sums, 32))                                                                         \
+    IN_EITHER_TYPE(FORM, 128, FIRST_32 "," NEXT_32, 64, 65, 66, 67, 68, 69, 70, THIRTY_TWO(sums, 0),       \
+                   THIRTY_TWO(sums, 32))                                                                   \
+    IN_EITHER_TYPE(FORM, 136, FIRST_32 "," NEXT_32 ",%64,%65,%66,%67", 68, 69, 70, 71, 72, 73, 74,         \
+                   THIRTY_TWO(sums, 0), THIRTY_TWO(sums, 32), FOUR(sums, 64))
+
+// 64 rows by WIDTH columns, over the 16 values from k on.
+template <class T, int WIDTH, bool A_TRANSPOSED, bool B_TRANSPOSED>
+DEVICE void multiply_panels(float *sums, const char *a, const char *b, int k, bool adds = true) {
+#define FORM(type, width, registers, n0, n1, n2, n3, n4, n5, n6, ...)                                               \
+    WARPGROUP_ASM("{.reg .pred adds; setp.ne.b32 adds, %" #n2                                                       \
+                  ", 0;" PRODUCT_OF(type, width) "{" registers "}, %" #n0 ", %" #n1 ", adds, 1, 1, %" #n3 ", %" #n4 \
+                                                 ";}"                                                               \
+                  : __VA_ARGS__                                                                                     \
+                  : "l"(describe_panels<A_TRANSPOSED>(a, k)), "l"(describe_panels<B_TRANSPOSED>(b, k)),             \
+                    "r"(int(adds)), "n"(int(A_TRANSPOSED)), "n"(int(B_TRANSPOSED)))
+    IN_ANY_WIDTH(FORM)
+#undef FORM
+}
+
+// The same with each warp's 16 rows in registers.
+template <class T, int WIDTH, bool B_TRANSPOSED>
+DEVICE void multiply_fragment(float *sums, const Fragment &a, const char *b, int k, bool adds = true){
+#define FORM(type, width, registers, n0, n1, n2, n3, n4, n5, n6, ...)                                            \
+    WARPGROUP_ASM("{.reg .pred adds; setp.ne.b32 adds, %" #n5                                                    \
+                  ", 0;" PRODUCT_OF(type, width) "{" registers "}, {%" #n0 ",%" #n1 ",%" #n2 ",%" #n3 "}, %" #n4 \
+                                                 ", adds, 1, 1, %" #n6 ";}"                                      \
+                  : __VA_ARGS__                                                                                  \
+                  : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]),                              \
+                    "l"(describe_panels<B_TRANSPOSED>(b, k)), "r"(int(adds)), "n"(int(B_TRANSPOSED)))
+    IN_ANY_WIDTH(FORM)
+#undef FORM
+}
+
+// Arrives at a gate, which then also waits for boxes of this many bytes.
+DEVICE void expect_boxes(uint64_t *gate, int bytes) {
+    WARPGROUP_ASM("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(gate)), "r"(bytes)
+                  : "memory");
+}
+
+// `map` is a tensor map among the kernel's arguments.
+DEVICE void copy_box(char *to, const void *map, int row, int byte, uint64_t *gate) {
+    WARPGROUP_ASM(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+            shared_address(to)),
+        "l"(map), "r"(byte), "r"(row), "r"(shared_address(gate))
+        : "memory");
+}
+
+DEVICE void prefetch_map(const void *map) { WARPGROUP_ASM("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
+
+// A 64 by 128 product of two panels of int8, whose sums are int32 in the bits of floats. It calls `meanwhile`, and then
+// waits.
 template <class Work> DEVICE void add_int8_product(float *sums, const char *a, const char *b, Work meanwhile) {
 #define FOUR_WHOLE(i) "+r"(whole[i]), "+r"(whole[i + 1]), "+r"(whole[i + 2]), "+r"(whole[i + 3])
 #define SIXTEEN_WHOLE(i) FOUR_WHOLE(i), FOUR_WHOLE(i + 4), FOUR_WHOLE(i + 8), FOUR_WHOLE(i + 12)
@@ -172,7 +236,10 @@ DEVICE uint32_t relu_passes(uint32_t results) {
 #undef SIXTEEN
 #undef THIRTY_TWO
 #undef WORDS
+#undef FIRST_16
 #undef FIRST_32
 #undef NEXT_32
 #undef PRODUCT
 #undef PRODUCT_OF
+#undef IN_EITHER_TYPE
+#undef IN_ANY_WIDTH

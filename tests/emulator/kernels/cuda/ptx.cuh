@@ -31,8 +31,8 @@ inline int max(int a, int b) { return std::max(a, b); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 inline uint32_t umax(uint32_t a, uint32_t b) { return std::max(a, b); }
 inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t(a) * b >> 32; }
-inline void __syncthreads() { emulate_barrier(1); }
-inline int __syncthreads_and(int condition) { return emulate_barrier(condition); }
+inline void __syncthreads() { emulate_barrier(blockDim.x, 1); }
+inline int __syncthreads_and(int condition) { return emulate_barrier(blockDim.x, condition); }
 inline void __syncwarp() { emulate_exchange("", 0); }
 inline void __threadfence() {}
 
@@ -69,11 +69,18 @@ inline void wait_for_previous_grid() {}
 inline void release_next_grid() {}
 
 inline char *pinned_shared_memory(unsigned = 1) { return shared_memory; }
+inline unsigned shared_address(const void *pointer) { return static_cast<const char *>(pointer) - shared_memory; }
 inline void prefetch_to_cache(const char *) {}
 inline void keep(uint32_t) {}
 inline void copy_async(char *to, const char *from, int bytes) { emulate_copy(to, from, bytes); }
 inline void commit_copies() { emulate_commit(); }
 template <int STILL_PENDING> void wait_for_copies() { emulate_wait(STILL_PENDING); }
+
+template <int THREADS> void sync_first_threads() { emulate_barrier(THREADS, 1); }
+inline void make_gate(uint64_t *gate, int count) { emulate_gate(gate, count); }
+inline void arrive_at(uint64_t *gate) { emulate_arrival(gate, 1, 0); }
+inline void arrive_after_copies(uint64_t *) { emulate_check(false, "the emulator copies whole boxes"); }
+inline void wait_at(uint64_t *gate, int parity) { emulate_wait_at(gate, parity); }
 
 constexpr bool HAS_TENSOR_CORES = true;
 

@@ -7,7 +7,11 @@ constexpr bool HAS_WARPGROUPS = true;
 
 inline void show_to_warpgroups() {}
 inline void begin_gradients() {}
+inline void begin_products() {}
 inline void commit_products() {}
+template <int LATER> void wait_for_products() {}
+template <int COUNT, class Register> void pin(Register *) {}
+template <int COUNT> void discard(float *sums) { std::fill_n(sums, COUNT, NAN); }
 inline void finish_short_product(float *, Fragment *) {}
 template <int LATER> void finish_square_product(float *, Fragment *) {}
 template <int COUNT> void finish_sums(float *) {}
@@ -42,9 +46,45 @@ template <class Work> void add_int8_product(float *sums, const char *a, const ch
     meanwhile();
 }
 
-template <class T, bool A_TRANSPOSED, bool B_TRANSPOSED>
-void start_warpgroup_product(float *sums, const char *a, const char *b) {
-    add_products(sums, 64, in_panels<T>(a, A_TRANSPOSED), in_panels<T>(b, B_TRANSPOSED));
+template <int WIDTH, class A, class B> void add_step(float *sums, A a, B b, int first_k, bool adds) {
+    int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, col = threadIdx.x % 4 * 2;
+    float left[2][16];
+    for (int i = 0; i < 32; i++) left[i / 16][i % 16] = a(row + i / 16 * 8, first_k + i % 16);
+    if (!adds) std::fill_n(sums, WIDTH / 2, 0.0f);
+    for (int i = 0; i < WIDTH / 4; i++)
+        for (int k = 0; k < 16; k++) {
+            float right = b(col + i % 2 + i / 2 * 8, first_k + k);
+            for (int half = 0; half < 2; half++) sums[i / 2 * 4 + half * 2 + i % 2] += left[half][k] * right;
+        }
+}
+
+template <class T, int WIDTH, bool A_TRANSPOSED, bool B_TRANSPOSED>
+void multiply_panels(float *sums, const char *a, const char *b, int k, bool adds = true) {
+    add_step<WIDTH>(sums, in_panels<T>(a, A_TRANSPOSED), in_panels<T>(b, B_TRANSPOSED), k, adds);
+    __syncwarp();
+}
+
+template <class T, int WIDTH, bool B_TRANSPOSED>
+void multiply_fragment(float *sums, const Fragment &a, const char *b, int k, bool adds = true) {
+    const lane_words *quad = emulate_exchange(&a, sizeof a) + (threadIdx.x & 28);
+    auto left = [&](int row, int at) {
+        return part_of<T>(quad[at / 2 % 4][row / 8 % 2 + at / 8 % 2 * 2], at % 2 * 16);
+    };
+    add_step<WIDTH>(sums, left, in_panels<T>(b, B_TRANSPOSED), k, adds);
+}
+
+inline void expect_boxes(uint64_t *gate, int bytes) { emulate_arrival(gate, 1, bytes); }
+inline void prefetch_map(const void *) {}
+
+inline void copy_box(char *to, const void *map, int first_row, int first_byte, uint64_t *gate) {
+    const auto &from = *static_cast<const emulated_map *>(map);
+    emulate_check((to - shared_memory) % 1024 == 0, "a box is misaligned");
+    for (int row = 0; row < from.box_rows; row++)
+        for (int byte = 0; byte < 128; byte++)
+            to[row * 128 + (byte ^ row % 8 * 16)] = first_row + row < from.rows && first_byte + byte < from.bytes
+                                                        ? from.data[(first_row + row) * from.stride + first_byte + byte]
+                                                        : 0;
+    emulate_arrival(gate, 0, -from.box_rows * 128);
 }
 
 template <bool B_TRANSPOSED, bool ADDS>

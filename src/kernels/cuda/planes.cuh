@@ -1,0 +1,90 @@
+// Float32 on Hopper's warpgroups. A value is the sum of three bfloat16, its planes, and six of their nine products
+// leave an error below float32's own. The tensor core truncates, so it adds the small products first, and sums only a
+// short stretch of k before the result is added outside it.
+#pragma once
+
+#include "kernels/cuda/pipe.cuh"
+
+[[maybe_unused]] constexpr int PLANES = 3, PLANE_PRODUCTS = 6;
+
+// The planes that meet in each product, the smallest first.
+DEVICE constexpr int left_plane(int product) { return product == 0 ? 2 : product == 2 || product == 3; }
+DEVICE constexpr int right_plane(int product) { return product == 1 ? 2 : product == 2 || product == 4; }
+
+// Leaves what the plane does not hold.
+template <int N> DEVICE Vector<bf16, N> take_plane(Vector<float, N> &values) {
+    Vector<bf16, N> plane = convert<bf16>(values);
+    Vector<float, N> taken = convert<float>(plane);
+    UNROLLED_FOR (int i = 0; i < N; i++) values[i] -= taken[i];
+    return plane;
+}
+
+// A stage is half of each panel. With four of them, one barrier keeps a stage from being overwritten too soon.
+[[maybe_unused]] constexpr int PLANE_BYTES = 2 * PANEL_BYTES, PLANE_STEP = PANEL_SIDE / 2,
+                               PLANE_STAGES_BYTES = 4 * PLANES * PLANE_BYTES;
+
+// A thread's pieces of one operand's stage, on their way through its registers.
+template <class Copier, bool TRANSPOSED> struct PlaneSplitter {
+    const Copier &copier;
+    Vector<float, 4> pieces[4];
+    int counts[4];
+
+    DEVICE void fetch(int k) {
+        copier.for_pieces(k, [&](int row, const char *source, int bytes) {
+            int index = row / Copier::ROWS_AT_ONCE;
+            pieces[index] = bytes ? load<float, 4>(source) : Vector<float, 4>{};
+            counts[index] = bytes / 4;
+        });
+    }
+
+    DEVICE void split(char *planes, int half) {
+        int piece = threadIdx.x % Copier::PIECES;
+        planes += piece % 2 * 8 + (TRANSPOSED ? piece / 16 * PANEL_BYTES +
+                                                    panel_offset(Copier::own_row() + half * PLANE_STEP, piece / 2)
+                                              : panel_offset(Copier::own_row(), half * 4 + piece / 2));
+        UNROLLED_FOR (int index = 0; index < 4; index++) {
+            clear_from(pieces[index], counts[index]);
+            UNROLLED_FOR (int plane = 0; plane < PLANES; plane++)
+                store(planes + plane * PLANE_BYTES + index * Copier::ROWS_AT_ONCE * BOX_BYTES,
+                      take_plane(pieces[index]));
+        }
+    }
+};
+
+// A huge tile, of which each warpgroup has 64 rows.
+template <bool A_TRANSPOSED, bool B_TRANSPOSED, class A, class B, class Visit>
+DEVICE void multiply_by_planes(float *sums, const A &a, const B &b, int inner, char *shared, Visit visit) {
+    constexpr int COUNT = HUGE_TILE / 2;
+    PlaneSplitter<A, A_TRANSPOSED> left{a};
+    PlaneSplitter<B, B_TRANSPOSED> right{b};
+    float part[COUNT] = {};
+    int own_panel = __shfl_sync(~0u, warp_index() / 4, 0) * PANEL_BYTES;
+    auto add_part = [&] {
+        wait_for_products<0>();
+        pin<COUNT>(part);
+        UNROLLED_FOR (int i = 0; i < COUNT; i++) sums[i] += part[i];
+    };
+    left.fetch(0);
+    right.fetch(0);
+#pragma unroll 1
+    for (int stage = 0; stage * PLANE_STEP < inner; stage++) {
+        char *lefts = shared + stage / 2 % 2 * 2 * PLANES * PLANE_BYTES, *rights = lefts + PLANES * PLANE_BYTES;
+        int half = stage % 2;
+        visit([&](int index) { return left.pieces[index]; });
+        left.split(lefts, half);
+        left.fetch((stage + 1) * PLANE_STEP);
+        right.split(rights, half);
+        right.fetch((stage + 1) * PLANE_STEP);
+        show_to_warpgroups();
+        __syncthreads();
+        add_part();
+        pin<COUNT>(part);
+        begin_products();
+        UNROLLED_FOR (int i = 0; i < 2 * PLANE_PRODUCTS; i++)
+            multiply_panels<bf16, HUGE_TILE, A_TRANSPOSED, B_TRANSPOSED>(
+                part, lefts + left_plane(i / 2) * PLANE_BYTES + own_panel, rights + right_plane(i / 2) * PLANE_BYTES,
+                half * PLANE_STEP + i % 2 * 16, i);
+        commit_products();
+    }
+    add_part();
+}
