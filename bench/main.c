@@ -13,7 +13,7 @@
 
 static const char help[] =
     "usage: wick-bench [--workloads FILE] [--precision P] [--device D] [--threads N] [--seconds S] [--predict]\n"
-    "                  [--calls] [--plan] [--profile] [WORKLOAD...]\n"
+    "                  [--calls] [--plan] [--profile] [--save-memory] [WORKLOAD...]\n"
     "The precision defaults to bf16. After S seconds, by default 10, a workload takes no further samples. --predict\n"
     "also times wick_predict, and --calls every other way to use a model. --plan prints each step's launches on\n"
     "standard error, and --profile the microseconds that each takes alone.\n";
@@ -139,6 +139,7 @@ int main(int argc, char **argv) {
                                          {"device", .text = &how.options.device},
                                          {"threads", .count = &threads},
                                          {"seconds", .real = &how.seconds},
+                                         {"save-memory", .flag = &how.options.saves_memory},
                                          {"predict", .flag = &how.predicts},
                                          {"calls", .flag = &how.times_calls},
                                          {"plan", .flag = &how.shows_plan},

@@ -13,6 +13,7 @@ static const struct {
      "  --steps N, --epochs N        the length of the whole run; default: the description's\n"
      "  --batch N, --lr RATE         default: the description's\n"
      "  --accumulate N               update once for N batches\n"
+     "  --save-memory                take less memory and more time, by computing cheap values twice\n"
      "  --out FILE.h5                save a checkpoint at the end, and on Ctrl-C\n"
      "  --save-every N               and every N steps\n"
      "  --validation SHARE           hold out this share of the samples, from their end, and test on it each epoch\n"
@@ -57,13 +58,14 @@ static const struct {
      "  wick convert digits.h5 small.h5 --weights-only\n"},
     {"inspect", "MODEL", "list the layers, with their shapes and parameters",
      "  --plan                       and the launches and the memory of a step\n"
-     "  --batch N                    for that step\n"
+     "  --batch N, --save-memory     for that step\n"
      "  --csv                        print the table as CSV\n"
      "  --dot                        print the graph for Graphviz\n"
      "\nexample:\n"
      "  wick inspect resnet20 --dot | dot -Tsvg > graph.svg\n"},
     {"bench", "MODEL", "time each launch of a step on random inputs, and say what would be faster",
      "  --batch N                    default: the description's\n"
+     "  --save-memory                as for wick train\n"
      "  --predict                    time a prediction instead of a training step\n"
      "  --matmul M,N,K               in place of a model, the product of (M, K) and (K, N)\n"
      "\nexamples:\n"

@@ -22,6 +22,7 @@ static void run_command(const command *chosen, invocation *given, int argc, char
                                            {"precision", .precision = &given->model.precision},
                                            {"seed", .number = &given->model.seed},
                                            {"threads", .count = &given->threads},
+
                                            {"json", .flag = &given->json}};
     option *end = options;
     while (end->name) end++;
@@ -41,7 +42,8 @@ static void run_command(const command *chosen, invocation *given, int argc, char
 
 int main(int argc, char **argv) {
     invocation given = {.lr = NAN, .validation = NAN};
-    const option data = {"data", .text = &given.data}, batch = {"batch", .count = &given.batch};
+    const option data = {"data", .text = &given.data}, batch = {"batch", .count = &given.batch},
+                 save_memory = {"save-memory", .flag = &given.model.saves_memory};
     const command commands[] = {
         {"train",
          "MODEL --data DATA",
@@ -50,6 +52,7 @@ int main(int argc, char **argv) {
          command_train,
          {data,
           batch,
+          save_memory,
           {"steps", .count = &given.steps},
           {"epochs", .count = &given.epochs},
           {"accumulate", .count = &given.accumulate},
@@ -85,13 +88,13 @@ int main(int argc, char **argv) {
          1,
          1,
          command_inspect,
-         {batch, {"plan", .flag = &given.plan}, {"dot", .flag = &given.dot}, {"csv", .flag = &given.csv}}},
+         {batch, save_memory, {"plan", .flag = &given.plan}, {"dot", .flag = &given.dot}, {"csv", .flag = &given.csv}}},
         {"bench",
          "MODEL",
          0,
          1,
          command_bench,
-         {batch, {"predict", .flag = &given.predict}, {"matmul", .text = &given.matmul}}},
+         {batch, save_memory, {"predict", .flag = &given.predict}, {"matmul", .text = &given.matmul}}},
         {"devices", "[--json]", 0, 0, command_devices},
     };
     for (int i = 1; i < argc; i++) {

@@ -106,5 +106,21 @@ TEST(memory_is_reused_once_it_is_free) {
     assert_true(blocks[1].offset == 10 && blocks[2].offset == 0 && blocks[3].offset == 30 && blocks[4].offset == 0);
 }
 
-RUN_TESTS(T(steps_take_few_launches), T(random_plans_keep_within_memory_and_read_nothing_too_early),
-          T(memory_is_reused_once_it_is_free))
+TEST(a_large_arena_has_no_avoidable_gaps) {
+    wick_model *model = mlp((int64_t[]){256, 512, 1024, 256, 2048, 512, 10}, 7);
+    const plan *pl = step_plan(model, small_gpu, 4096);
+    int64_t most_alive = 0;
+    for (int now = 0; now < pl->launches.count; now++) {
+        int64_t alive = 0;
+        FOR_EACH (v, pl->program.values)
+            if (v->stored && v->space == SPACE_ARENA && launch_of(pl, v->producer) <= now &&
+                now <= launch_of(pl, (int)larger(v->last_reader, v->producer)))
+                alive += value_bytes(v);
+        most_alive = larger(most_alive, alive);
+    }
+    assert_in_range(pl->arena_bytes, most_alive, most_alive + most_alive / 20);
+    wick_model_free(model);
+}
+
+RUN_TESTS(T(a_large_arena_has_no_avoidable_gaps), T(steps_take_few_launches),
+          T(random_plans_keep_within_memory_and_read_nothing_too_early), T(memory_is_reused_once_it_is_free))

@@ -49,6 +49,9 @@ typedef struct wick_model_options {
     void *stream;
     uint64_t debug; /* a sum of the switches above */
     wick_allocator allocator;
+    /* wick_step, wick_accumulate and wick_fit compute cheap values again in the backward pass instead of keeping them.
+     * That takes longer, and changes results only by rounding. */
+    bool saves_memory;
 } wick_model_options;
 
 /* Makes a model with fresh weights, or reports the graph's first mistake. The graph is copied. You own *model. */

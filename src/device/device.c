@@ -25,6 +25,7 @@ wick_status device_open(device **d, const wick_model_options *options) {
     TRY(open_named(d, options->device ? options->device : "auto", options));
     (*d)->target.fuse = !(options->debug & WICK_NO_FUSION);
     (*d)->target.guard = options->debug & WICK_GUARD_MEMORY;
+    (*d)->target.saves_memory = options->saves_memory;
     return WICK_OK;
 }
 

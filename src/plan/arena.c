@@ -22,6 +22,42 @@ int64_t pack_tenancies(tenancy *blocks, int count, int *scratch) {
     return total;
 }
 
+static int larger_first(const void *a, const void *b) {
+    const tenancy *x = *(tenancy *const *)a, *y = *(tenancy *const *)b;
+    return x->bytes != y->bytes ? (x->bytes > y->bytes ? -1 : 1) : (x > y) - (x < y);
+}
+
+/* Small blocks then fill the gaps between large ones, in place of leaving gaps that no large one fits. */
+static int64_t pack_largest_first(tenancy *blocks, int count, tenancy **placed) {
+    int64_t total = 0;
+    for (int i = 0; i < count; i++) placed[i] = &blocks[i];
+    qsort(placed, (size_t)count, sizeof(tenancy *), larger_first);
+    for (int next = 0; next < count; next++) { /* those before it are in the order of their offsets */
+        tenancy *block = placed[next];
+        block->offset = 0;
+        for (int i = 0; i < next && placed[i]->offset < block->offset + block->bytes; i++)
+            if (placed[i]->first <= block->last && block->first <= placed[i]->last)
+                block->offset = larger(block->offset, placed[i]->offset + placed[i]->bytes);
+        int place = next;
+        for (; place && placed[place - 1]->offset > block->offset; place--) placed[place] = placed[place - 1];
+        placed[place] = block;
+        total = larger(total, block->offset + block->bytes);
+    }
+    return total;
+}
+
+/* The second way takes quadratic time, so it is tried only where there is something to gain. Returns -1 without
+ * memory. */
+static int64_t pack_arena(tenancy *blocks, int count, int *scratch) {
+    enum { WORTH_PACKING_BYTES = 1 << 20, MOST_BLOCKS = 4096 };
+    int64_t bytes = pack_tenancies(blocks, count, scratch);
+    if (bytes < WORTH_PACKING_BYTES || count > MOST_BLOCKS) return bytes;
+    tenancy **placed = malloc((size_t)count * sizeof(tenancy *));
+    int64_t tighter = placed ? pack_largest_first(blocks, count, placed) : -1;
+    free(placed);
+    return tighter < bytes ? tighter : pack_tenancies(blocks, count, scratch);
+}
+
 /* What never leaves a launch on the GPU stays in shared memory or registers. */
 static bool needs_memory(const plan *pl, const launch *l, value_id x, const target *t) {
     const value *v = value_of(&pl->program, x);
@@ -50,13 +86,15 @@ wick_status place_values(plan *pl, const target *t) {
     size_t values = (size_t)p->values.count;
     tenancy *blocks = malloc(values * sizeof *blocks);
     int *numbers = calloc(2 * values + (size_t)p->ops.count, sizeof *numbers);
-    if (blocks && numbers) {
+    bool placed = blocks && numbers;
+    if (placed) {
         int *owners = numbers, *scratch = numbers + values, *launch_of = scratch + values;
         FOR_EACH (l, pl->launches)
             for (int i = 0; i < l->op_count; i++) launch_of[l->first_op + i] = (int)(l - pl->launches.items);
         int count = collect_tenancies(pl, t, launch_of, blocks, owners);
-        int64_t start = t->guard ? GUARD_BYTES : 0;
-        pl->arena_bytes = start + pack_tenancies(blocks, count, scratch);
+        int64_t start = t->guard ? GUARD_BYTES : 0, bytes = pack_arena(blocks, count, scratch);
+        placed = bytes >= 0;
+        pl->arena_bytes = start + bytes;
         for (int i = 0; i < count; i++) value_of(p, owners[i])->offset = start + blocks[i].offset;
         FOR_EACH (v, p->values) {
             if (!v->base) continue;
@@ -64,7 +102,6 @@ wick_status place_values(plan *pl, const target *t) {
             v->offset = value_of(p, v->base)->offset;
         }
     }
-    bool placed = blocks && numbers;
     free(blocks);
     free(numbers);
     return placed ? WICK_OK : NO_MEMORY();

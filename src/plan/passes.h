@@ -18,6 +18,8 @@ void fuse_pooled_gates(program *p);
 
 /* precision.c */
 void choose_types(program *p, const target *t);
+/* recompute.c */
+void recompute_cheap_values(program *p);
 /* narrow_mlp.c */
 void fuse_narrow_mlp(plan *pl, const target *t);
 
@@ -29,7 +31,7 @@ int64_t inner_parts(const program *p, const op *o, const target *t);
 void defer_blends(program *p);
 void insert_column_sums(program *p, const target *t);
 void hoist_exchanges(program *p);
-void defer_reductions(program *p);
+void defer_reductions(program *p, const target *t);
 void split_reductions(program *p, const target *t);
 void fuse_training_norms(program *p, const target *t); /* image_fusion.c */
 void split_image_sums(program *p, const target *t);

@@ -43,9 +43,10 @@ wick_status plan_build(plan *result, program *source, const target *t) {
     defer_blends(p);
     if (t->fuse) fuse_narrow_mlp(result, t);
     if (!result->narrow.op_count) {
+        if (t->saves_memory) recompute_cheap_values(p);
         insert_column_sums(p, t);
         hoist_exchanges(p);
-        if (t->fuse) defer_reductions(p);
+        if (t->fuse) defer_reductions(p, t);
         split_reductions(p, t);
     }
     if (t->fuse && target_is_gpu(t)) fuse_training_norms(p, t);

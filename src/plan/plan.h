@@ -15,6 +15,7 @@ typedef struct {
     int processors;            /* a GPU's multiprocessors */
     bool has_warpgroups;       /* Hopper's products of four warps together */
     bool (*has_library)(void); /* for large products; may be slow the first time, and NULL */
+    bool saves_memory;         /* at the cost of time */
 } target;
 
 static inline bool target_is_gpu(const target *t) { return t->shared_bytes > 0; }

@@ -205,11 +205,11 @@ static bool reads_deferred(const op *o, const op_list *deferred) {
 }
 
 /* Gathers reductions into groups, which leaves the row ops between them in unbroken chains. */
-void defer_reductions(program *p) {
+void defer_reductions(program *p, const target *t) {
     op_list old = rewrite_begin(p), deferred = {0};
-    int64_t bytes = 0;
+    int64_t bytes = 0, limit = t->saves_memory ? DEFERRED_BYTES_LIMIT / 4 : DEFERRED_BYTES_LIMIT;
     FOR_EACH (o, old) {
-        bool full = is_reduction(o) && (bytes > DEFERRED_BYTES_LIMIT || deferred.count == MAX_GRADIENT_JOBS);
+        bool full = is_reduction(o) && (bytes > limit || deferred.count == MAX_GRADIENT_JOBS);
         if (full || reads_deferred(o, &deferred) ||
             (o->kind > OP_COLUMN_SUMS && (o->kind != OP_COLLECT || o->variant != COLLECT_UNCHECKED))) {
             emit_deferred(p, &deferred);
