@@ -5,6 +5,7 @@ import json
 import struct
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import h5py
 import numpy as np
@@ -176,3 +177,24 @@ def test_the_benchmark_runs_generated_workloads(tmp_path):
     lines = [json.loads(line) for line in output.splitlines()]
     assert [line["workload"] for line in lines] == ["mlp-3-0", "cnn-3-1", "resnet-3-2", "gpt-3-3"]
     assert all(min(line["us_per_step"], line["last_loss"], *line["us_per_prediction"].values()) > 0 for line in lines)
+
+
+def test_the_comparison_takes_the_best_peer_and_the_geometric_mean(tmp_path):
+    lines = [
+        {"workload": "a<b", "peer": "wick", "us_per_step": 10, "us_per_prediction": {"one": 4, "one_from_host": 9}},
+        {"workload": "c", "peer": "wick", "us_per_step": 2000},
+        {"workload": "alone", "peer": "wick", "us_per_step": 1},
+        {"workload": "a<b", "peer": "torch", "us_per_step": 90},
+        {"workload": "a<b", "peer": "jax", "us_per_step": 80},
+        {"workload": "a<b", "peer": "torch", "predict": "one", "us_per_step": 6},
+        {"workload": "c", "peer": "torch", "us_per_step": 1000},
+        {"workload": "c", "peer": "jax", "error": "crashed"},
+    ]
+    (tmp_path / "times").write_text("".join(json.dumps(line | {"precision": "bf16"}) + "\n" for line in lines))
+    files = [tmp_path / "times", wick.ROOT / "bench/peer_figures.jsonl"]
+    command = [sys.executable, wick.ROOT / "bench/compare.py", *files, "--chart", tmp_path / "gains.svg"]
+    table = subprocess.check_output(command, encoding="utf-8").replace("\N{MULTIPLICATION SIGN}", "x")
+    assert "| `a<b` | 10.0 | 80.0 | jax | 8.00x |\n| `c` | 2,000 | 1,000 | torch | 0.50x |" in table
+    assert "**2.00x**" in table and "all predictions is 1.50x" in table and "alone" not in table
+    bars = [float(bar.get("width")) for bar in ElementTree.parse(tmp_path / "gains.svg").findall("{*}rect[@x]")]
+    assert [8 * bar / bars[0] for bar in bars] == pytest.approx([8, 0.5, 1.5], rel=0.01)
