@@ -26,7 +26,8 @@ WICK_API wick_status wick_data_split(wick_data **rest, wick_data **held_out, con
 typedef enum wick_split { WICK_TRAIN_SPLIT, WICK_TEST_SPLIT } wick_split;
 
 /* Reads one split of an HDF5 file or a folder of NPY files, with the arrays x and y (test/x and test/y), or of a folder
- * of IDX files named as MNIST's are. The arrays bind by position. You own *data. */
+ * of IDX files named as MNIST's are. The arrays bind by position. You own *data.
+ * The HDF5 library can crash or hang on a damaged file, so read one that you do not trust in a process of its own. */
 WICK_API wick_status wick_data_load(wick_data **data, const char *path, wick_split split);
 
 /* The same, with an array for each of a model's inputs and targets, found by its name (docs/data.md). */

@@ -106,7 +106,8 @@ wick_status json_choice(const json_t *text, const char *const *choices, int *ind
     if (!json_is_string(text)) return REFUSE("expected one of %s", known.text);
     spelling typed = {json_string_value(text)};
     for (int i = 0; choices[i]; i++) spelling_consider(&typed, "", choices[i]);
-    return REFUSE("\"%.100s\" is none of %s%s", typed.text, known.text, typed.hint);
+    if (*typed.hint) return REFUSE("\"%.100s\" is unknown%s", typed.text, typed.hint);
+    return REFUSE("\"%.100s\" is none of %s", typed.text, known.text);
 }
 
 /* 128.0 and 1e3 are whole numbers too: many writers of JSON know no difference. */
