@@ -71,6 +71,27 @@ TEST(a_gradient_may_be_huge_but_not_overflow) {
     }
 }
 
+/* The update goes by the alarm of the backward pass just before it, also once all three calls are replayed. */
+TEST(an_overflow_that_only_the_backward_pass_sees_skips_the_update) {
+    wick_model *model = model_of(ONE_WEIGHT, WICK_F32);
+    OK(wick_set_optimizer(model, NULL, wick_sgd(0x1p-100, 0)));
+    float x = 0x1p100f, y, nan = NAN;
+    wick_buffer pair[] = {{.data = &x, .shape = WICK_SHAPE(1)}, {.data = &y, .shape = WICK_SHAPE(1)}};
+    for (int round = 0; round < 12; round++) {
+        y = round % 3 == 2 ? 0x1p40f : 0;
+        FAILS(y ? WICK_NOT_FINITE : WICK_OK, y ? "skipped" : "", three_calls(model, pair, 2));
+    }
+    y = 0;
+    OK(wick_forward(model, WICK_TRAIN, pair, 2, NULL, 0));
+    OK(wick_backward(model, WICK_ALL_GRADIENTS, NULL, 0, NULL, 0));
+    OK(wick_write_gradient(model, &(wick_buffer){"dense_1.weight", &nan, WICK_SHAPE(1, 1)}));
+    FAILS(WICK_NOT_FINITE, "step 13", and_wait(model, wick_update(model, NULL)));
+    numbers after = all_weights(model);
+    NEAR(after.at[0], 0, 0);
+    free(after.at);
+    wick_model_free(model);
+}
+
 /* ReLU turns -Inf into 0, so the loss is finite although the first layer's gradient is not. */
 TEST(a_finite_loss_does_not_excuse_a_gradient) {
     FOR_PRECISIONS (precision) {
@@ -110,4 +131,4 @@ TEST(fit_and_evaluate_name_the_first_fault) {
 
 RUN_TESTS(T(a_label_out_of_range_skips_its_step), T(a_non_finite_input_skips_its_step),
           T(a_gradient_may_be_huge_but_not_overflow), T(a_finite_loss_does_not_excuse_a_gradient),
-          T(fit_and_evaluate_name_the_first_fault))
+          T(an_overflow_that_only_the_backward_pass_sees_skips_the_update), T(fit_and_evaluate_name_the_first_fault))

@@ -51,6 +51,37 @@ TEST(one_seed_gives_the_same_bits_however_it_is_run) {
     }
 }
 
+/* Returns the sum of what it predicts. */
+static double call_by_letter(wick_model *model, char letter, const wick_data *data, const batch *b) {
+    const wick_buffer *resident = wick_data_arrays(data, NULL);
+    float scores[16][2] = {0};
+    if (letter == 's' || letter == 'h') OK(wick_step(model, letter == 's' ? resident : b->arrays, 2));
+    if (letter == 'f') OK(wick_forward(model, WICK_TRAIN, resident, 2, NULL, 0));
+    if (letter == 'b') OK(wick_backward(model, WICK_ALL_GRADIENTS, NULL, 0, NULL, 0));
+    if (letter == 'u') OK(wick_update(model, NULL));
+    if (letter == 't') OK(fit_steps(model, data, 19, 4));
+    if (letter == 'p')
+        OK(wick_predict(model, b->arrays, 1, &(wick_buffer){NULL, scores, WICK_SHAPE(16, 2)}, 1, WICK_RAW));
+    return scores[0][0] + scores[15][1];
+}
+
+/* A graph leaves the clock where it expects the next call to need it. */
+TEST(single_calls_give_the_same_bits_in_and_out_of_rhythm) {
+    const char *rhythm = "ssssss fbu fbu fbu fbu fbu fbu s fpbu ffbbu ph ph ph ph ph ph t s t fbu ss pp fbu";
+    wick_model *models[] = {model_with(SMALL_CLASSIFIER, (wick_model_options){0}),
+                            model_with(SMALL_CLASSIFIER, (wick_model_options){.debug = WICK_NO_REPLAY})};
+    batch b = random_batch(models[0], 16, 2, 0);
+    wick_data *host = data_of(&b), *data;
+    OK(wick_data_upload(&data, host, models[0]));
+    for (const char *letter = rhythm; *letter; letter++)
+        NEAR(call_by_letter(models[0], *letter, data, &b), call_by_letter(models[1], *letter, data, &b), 0);
+    assert_true(same_weights(models[0], models[1]));
+    NEAR(last_loss(models[0]), last_loss(models[1]), 0);
+    wick_data_free(data), wick_data_free(host);
+    batch_free(b);
+    wick_model_free(models[0]), wick_model_free(models[1]);
+}
+
 typedef struct {
     int order[2][100];
     int reports;
@@ -272,7 +303,7 @@ TEST(predictions_and_evaluation_agree_across_pieces) {
 }
 
 RUN_TESTS(T(fit_step_and_three_calls_agree), T(one_seed_gives_the_same_bits_however_it_is_run),
-          T(each_epoch_sees_every_sample_once_in_a_new_order), T(fit_counts_from_the_call_or_from_the_start),
+          T(single_calls_give_the_same_bits_in_and_out_of_rhythm), T(each_epoch_sees_every_sample_once_in_a_new_order), T(fit_counts_from_the_call_or_from_the_start),
           T(a_zero_setting_is_zero_also_between_replays), T(backward_adds_and_update_clears),
           T(each_optimizer_moves_its_own_parameters_by_its_own_count), T(a_subgraph_applied_twice_shares_its_weights),
           T(batch_and_length_may_change_on_every_call), T(predictions_and_evaluation_agree_across_pieces))

@@ -93,10 +93,14 @@ static wick_status cpu_run(device *d, const plan *pl, const run_context *context
 
 static void cpu_forget(device *d, const plan *pl) { (void)d, (void)pl; }
 
-static wick_status cpu_wait(device *d, bool *may_have_fault) {
+static wick_status cpu_wait(device *d) {
     (void)d;
-    *may_have_fault = true;
     return WICK_OK;
+}
+
+static bool cpu_may_have_fault(device *d) {
+    (void)d;
+    return true;
 }
 
 static wick_status cpu_follow(device *d, device *leader) {
@@ -154,6 +158,7 @@ wick_status cpu_open(device **d, const wick_model_options *options) {
                                        cpu_run,
                                        cpu_forget,
                                        cpu_wait,
+cpu_may_have_fault,
                                        cpu_follow,
                                        cpu_free_memory,
                                        {cpu_open_conveyor, cpu_close_conveyor, cpu_claim, cpu_send}};

@@ -50,8 +50,9 @@ typedef struct {
     wick_status (*run)(device *d, const plan *pl, const run_context *context, int64_t steps);
     /* Drops what it has kept for a plan that is about to be freed. */
     void (*forget)(device *d, const plan *pl);
-    /* Waits, and says whether a run since the last call may have recorded a fault. */
-    wick_status (*wait)(device *d, bool *may_have_fault);
+    wick_status (*wait)(device *d);
+    /* After a wait: whether a run since the last call of this may have recorded a fault. */
+    bool (*may_have_fault)(device *d);
     /* Work that is queued from now on comes after what is queued so far on another opening of the same device. */
     wick_status (*follow)(device *d, device *leader);
     /* Within the caller's limit; INT64_MAX on the CPU. */

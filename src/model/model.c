@@ -170,7 +170,7 @@ void wick_model_free(wick_model *model) {
     for (int i = 0; i < COUNT_OF(parts); i++)
         if (parts[i].close) parts[i].close(parts[i].state);
     team_leave(model);
-    if (model->borrowers) model->device->calls->wait(model->device, &(bool){false});
+    if (model->borrowers) model->device->calls->wait(model->device);
     let_go(model);
 }
 

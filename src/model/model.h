@@ -30,8 +30,9 @@ typedef struct {
     int32_t repeats;         /* the ranks that all take this same batch; 0: they have their own */
     int32_t is_accumulating; /* the model's */
     int32_t output_count;
-    int32_t cached; /* generate: the input is one token, after those in the cache */
-    int32_t top_k;  /* generate: 0 draws nothing. The outputs are the token and, if there are two, its scores */
+    int16_t ends_backward; /* update: the run just before made all gradients, and its alarm is this one's too */
+    int16_t cached;        /* generate: the input is one token, after those in the cache */
+    int32_t top_k;         /* generate: 0 draws nothing. The outputs are the token and, if there are two, its scores */
     float inverse_temperature;                /* the struct has no gap for stray bytes */
     int32_t outputs[MAX_OUTPUTS];             /* nodes */
     int32_t lengths[MAX_VARIABLE_DIMENSIONS]; /* the inputs' variable dimensions, in order */
@@ -95,6 +96,7 @@ struct wick_model {
         request request;
         uint64_t draws;
     } forward;
+    uint64_t run_after_backward; /* the clock's run after the latest backward pass that found no gradients */
     compiled *plans[PLAN_CACHE_SIZE];
     uint64_t plan_uses;
     char *plan_text;
@@ -176,7 +178,7 @@ wick_status model_run(wick_model *model, const compiled *c, call *arguments, int
 void model_clear_gradients(wick_model *model, uint32_t optimizers);
 /* Plans and runs a program once, and frees it. */
 wick_status model_run_program(wick_model *model, program *p, binding *bindings, int count);
-/* Waits if that is free, or if the caller has already waited, to report a fault at once. */
+/* Reports a fault at once if no work is left: on the CPU, or if the caller has waited since it last queued any. */
 wick_status model_settle(wick_model *model, bool has_waited);
 wick_metrics metrics_of(tally sums);
 wick_status model_read_tally(wick_model *model, tally_slot slot, tally *sums);

@@ -73,7 +73,7 @@ wick_status wick_evaluate_sized(wick_model *model, const wick_data *data, wick_m
     TRY(model_read_tally(model, TALLY_EVALUATION, &sums));
     wick_metrics whole = metrics_of(sums);
     EXPORT(metrics, size, whole);
-    return wick_sync(model);
+    return model_settle(model, true);
 }
 
 wick_status visit_values(wick_model *model, const wick_data *data, const int *nodes, int count, value_visitor visit,

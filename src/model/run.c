@@ -74,6 +74,7 @@ void model_clear_gradients(wick_model *model, uint32_t optimizers) {
 
 static void advance(wick_model *model, const compiled *c, int64_t steps) {
     const request *r = &c->request;
+    if (r->kind == RUN_BACKWARD && !has_any_gradient(model)) model->run_after_backward = model->clock.run;
     if (moves_gradients(r)) memcpy(model->has_gradient, c->will_have_gradient, (size_t)parameter_count(model));
     if (moves_gradients(r) && (r->kind != RUN_BACKWARD || r->parameter_gradients))
         model->is_accumulating = r->without_update;
@@ -113,7 +114,7 @@ wick_status model_run(wick_model *model, const compiled *c, call *arguments, int
                            .binding_count = model->graph->inputs.count + r->output_count,
                            .order = arguments->order,
                            .clock = arguments->clock ? *arguments->clock : model->clock};
-    context.clock.run = model->clock.run;
+    context.clock.run = model->clock.run - (uint64_t)r->ends_backward;
     context.clock.position += (uint64_t)arguments->skipped;
     if (r->kind == RUN_BACKWARD) context.clock.draws = model->forward.draws;
     if (r->kind == RUN_FORWARD) model->forward.valid = false; /* a callback may fail with the tape half written */
@@ -162,21 +163,25 @@ static wick_status report_fault(const wick_model *model, const fault_record *fau
     return fault->step ? FAIL_WITHIN(status, "step %" PRIu64, fault->step) : status;
 }
 
-wick_status wick_sync(wick_model *model) {
-    REQUIRE(model);
+/* All of the model's work has ended. */
+static wick_status take_fault(wick_model *model) {
     device *d = model->device;
     char *recorded = (char *)&model_state(model)->fault;
-    bool may_have_fault;
     fault_record fault = {0};
-    TRY(d->calls->wait(d, &may_have_fault));
-    if (may_have_fault) TRY(d->calls->download(d, &fault, recorded, sizeof fault));
+    if (d->calls->may_have_fault(d)) TRY(d->calls->download(d, &fault, recorded, sizeof fault));
     if (!fault.level) return WICK_OK;
     TRY(d->calls->fill(d, recorded, 0, sizeof fault));
     return report_fault(model, &fault);
 }
 
+wick_status wick_sync(wick_model *model) {
+    REQUIRE(model);
+    TRY(model->device->calls->wait(model->device));
+    return take_fault(model);
+}
+
 wick_status model_settle(wick_model *model, bool has_waited) {
-    return has_waited || model->device->ordinal < 0 ? wick_sync(model) : WICK_OK;
+    return has_waited || model->device->ordinal < 0 ? take_fault(model) : WICK_OK;
 }
 
 wick_metrics metrics_of(tally sums) {

@@ -44,7 +44,7 @@ wick_status wick_last_metrics_sized(wick_model *model, wick_metrics *metrics, si
     wick_metrics whole = metrics_of(sums);
     if (!whole.samples) return FAIL(WICK_WRONG_ORDER, "no step has computed a loss yet");
     EXPORT(metrics, size, whole);
-    return wick_sync(model);
+    return model_settle(model, true);
 }
 
 static wick_status forward(wick_model *model, wick_mode mode, const wick_buffer *inputs, int input_count,
@@ -124,9 +124,14 @@ static wick_status update(wick_model *model, const char *optimizer) {
     call_begin(model, &c, RUN_UPDATE);
     c.request.in_team = is_in_team(model);
     TRY(optimizer_mask(model, optimizer, &c.request.optimizers));
-    for (int i = 0; i < parameter_count(model); i++)
-        if (model->has_gradient[i] && belongs_to(model, i, c.request.optimizers)) return plan_and_run(model, &c);
-    return FAIL(WICK_WRONG_ORDER, "wick_update needs gradients from wick_backward or wick_accumulate");
+    bool takes_any = false, takes_all = true;
+    for (int i = 0; i < parameter_count(model); i++) {
+        takes_any |= model->has_gradient[i] && belongs_to(model, i, c.request.optimizers);
+        takes_all &= !model->has_gradient[i] || belongs_to(model, i, c.request.optimizers);
+    }
+    if (!takes_any) return FAIL(WICK_WRONG_ORDER, "wick_update needs gradients from wick_backward or wick_accumulate");
+    if (takes_all && !c.request.in_team && model->run_after_backward == model->clock.run) c.request.ends_backward = 1;
+    return plan_and_run(model, &c);
 }
 
 wick_status wick_update(wick_model *model, const char *optimizer) {

@@ -83,10 +83,13 @@ static wick_status emit_muon_directions(lowering *l, value_id *totals) {
 wick_status emit_updates(lowering *l, uint32_t optimizers, value_id *totals, bool *has_gradient) {
     program *p = l->program;
     const wick_model *model = l->model;
-    /* Gradients from earlier calls, and a team's sums, have yet to be checked. */
-    for (int i = 0; i < parameter_count(model); i++)
-        if (!totals[i] && has_gradient[i] && belongs_to(model, i, optimizers))
-            totals[i] = program_emit(p, (op){OP_COLLECT, {gradient_place(l, i)}, .out = {gradient_place(l, i)}});
+    /* Gradients from earlier calls, and a team's sums, have yet to be checked, unless this run shares their alarm. */
+    for (int i = 0; i < parameter_count(model); i++) {
+        if (totals[i] || !has_gradient[i] || !belongs_to(model, i, optimizers)) continue;
+        totals[i] = gradient_place(l, i);
+        if (!l->request->ends_backward)
+            totals[i] = program_emit(p, (op){OP_COLLECT, {totals[i]}, .out = {gradient_place(l, i)}});
+    }
     for (int i = 0, clipped = 0; i < parameter_count(model); i++)
         if (totals[i] && update_flags_for(model, i) & UPDATE_CLIPS)
             program_emit(p, (op){OP_SQUARES, {totals[i]}, .index = clipped++});

@@ -59,8 +59,7 @@ void wick_context_free(wick_context *context) {
 
 wick_status wick_context_sync(wick_context *context) {
     REQUIRE(context);
-    bool may_have_fault; /* a tensor may hold anything, so no call records one */
-    return context->device->calls->wait(context->device, &may_have_fault);
+    return context->device->calls->wait(context->device);
 }
 
 const char *wick_context_device(const wick_context *context) { return context ? context->device->label : NULL; }

@@ -39,14 +39,14 @@ static wick_status cuda_run(device *base, const plan *pl, const run_context *con
     ON_GPU(run_plan(d, pl, context, steps));
 }
 
-static wick_status answer_doorbell(cuda_device *d, bool *rang) {
-    TRY(CUDA(cuStreamSynchronize, d->stream));
-    *rang = *(volatile uint32_t *)d->doorbell;
-    *d->doorbell = 0;
-    return WICK_OK;
-}
+static wick_status cuda_wait(device *base) { ON_GPU(gpu_wait(d)); }
 
-static wick_status cuda_wait(device *base, bool *may_have_fault) { ON_GPU(answer_doorbell(d, may_have_fault)); }
+static bool cuda_may_have_fault(device *base) {
+    volatile uint32_t *doorbell = ((cuda_device *)base)->doorbell;
+    bool rang = *doorbell;
+    *doorbell = 0;
+    return rang;
+}
 
 static wick_status record_milestone(cuda_device *d) {
     if (!d->milestone) TRY(CUDA(cuEventCreate, &d->milestone, CU_EVENT_DISABLE_TIMING));
@@ -176,6 +176,7 @@ wick_status cuda_open(device **result, int ordinal, const wick_model_options *op
                                        cuda_run,
                                        cuda_forget,
                                        cuda_wait,
+cuda_may_have_fault,
                                        cuda_follow,
                                        cuda_free_memory,
                                        {cuda_open_conveyor, cuda_close_conveyor, cuda_claim, cuda_send}};

@@ -5,7 +5,7 @@
 #include "device/device.h"
 #include "kernels/cuda/calls.h"
 
-enum { RING_SEGMENTS = 4, SEGMENT_BYTES = 512 << 10, REPLAY_CACHE_SIZE = 16 };
+enum { RING_SEGMENTS = 4, SEGMENT_BYTES = 512 << 10, REPLAY_CACHE_SIZE = 32 };
 
 /* Pinned host memory that copies and kernels read after the call has returned. */
 typedef struct {
@@ -26,7 +26,10 @@ typedef struct {
     int steps;
     run_context context;
     binding bindings[MAX_BINDINGS];
-    CUgraphExec graph; /* NULL: the step has been seen only once */
+    CUgraphExec graph; /* NULL: these steps have not come often enough yet */
+    int sightings;
+    bool reads_clock, rings;
+    run_clock advance; /* from the state's replay_clock to its first step's, where it leaves that clock */
     uint64_t last_used;
 } replay;
 
@@ -38,12 +41,16 @@ typedef struct {
     bool owns_stream, launches_early, replays;
     CUevent milestone; /* for other models' streams to wait on; NULL until one does */
     uint32_t *doorbell;
+    uint32_t *end_bell;   /* in host memory too; a graph whose outputs are there sets it at its end */
+    bool awaits_end_bell; /* such a graph is the latest work */
     staging_ring ring;
     char *staged; /* device memory for large host buffers */
     int64_t staged_bytes;
     LIST(loaded_kernel) kernels;
     replay replay_cache[REPLAY_CACHE_SIZE];
     uint64_t replay_uses;
+    run_clock replay_clock; /* what the state's will be after the queued work */
+    run_clock latest_clock; /* of the latest run that read it, and that was or might have been replayed */
     struct library_state *library;
     uint64_t *timeline;
 } cuda_device;
@@ -56,8 +63,12 @@ wick_status gpu_download(cuda_device *d, const binding *to, const char *from);
 wick_status gpu_check_buffer(const cuda_device *d, const binding *buffer);
 wick_status ring_open(cuda_device *d);
 void ring_close(cuda_device *d);
-/* Gives kernels a stand-in for each host buffer. Small ones stay in pinned memory unless `on_device` is set. */
-wick_status stage_bindings(cuda_device *d, const run_context *run, bool on_device, binding *staged);
+/* Waits for the stream. The ring then starts again, so that calls which wait have the same addresses each time. */
+wick_status gpu_wait(cuda_device *d);
+bool has_host_output(const run_context *run);
+/* Gives kernels a stand-in for each host buffer. Small ones stay in pinned memory, unless they are inputs and
+ * `uploads` is set. */
+wick_status stage_bindings(cuda_device *d, const run_context *run, bool uploads, binding *staged);
 /* Waits for the outputs and copies them to the host's buffers, if there are any. */
 wick_status unstage_bindings(cuda_device *d, const run_context *run, const binding *staged);
 
@@ -80,8 +91,9 @@ wick_status run_plan(cuda_device *d, const plan *pl, const run_context *context,
 wick_status time_step(cuda_device *d, const plan *pl, const run_context *run);
 
 /* replay.c. Runs as many of the steps as pay as graphs, and says how many that was. */
-bool replays_single_steps(const cuda_device *d, const plan *pl);
 wick_status replay_steps(cuda_device *d, const plan *pl, const run_context *run, int64_t steps, int64_t *done);
+/* Whether a graph of one step gains more than a copy of its host buffers costs. */
+bool is_worth_an_upload(const cuda_device *d, const plan *pl);
 /* NULL: of all plans. */
 void forget_replays(cuda_device *d, const plan *pl);
 

@@ -122,18 +122,20 @@ wick_status gpu_acquire(int ordinal, gpu *result) {
 
 /* In the relaxed mode, our allocations and waits do not break a capture in another of the host's threads. */
 wick_status enter_context(CUcontext context, visit *v) {
-    *v = (visit){CU_STREAM_CAPTURE_MODE_RELAXED, false};
-    TRY(CUDA(cuCtxPushCurrent, context));
-    v->pushed = true;
+    CUcontext current = NULL;
+    *v = (visit){CU_STREAM_CAPTURE_MODE_RELAXED};
+    TRY(CUDA(cuCtxGetCurrent, &current));
+    if (current != context) TRY(CUDA(cuCtxPushCurrent, context));
+    v->has_entered = true;
+    v->has_pushed = current != context;
     cuda.cuThreadExchangeStreamCaptureMode(&v->capture_mode);
     return WICK_OK;
 }
 
 wick_status leave(visit *v, wick_status status) {
     CUcontext ours;
-    if (!v->pushed) return status;
-    cuda.cuThreadExchangeStreamCaptureMode(&v->capture_mode);
-    cuda.cuCtxPopCurrent(&ours);
+    if (v->has_entered) cuda.cuThreadExchangeStreamCaptureMode(&v->capture_mode);
+    if (v->has_pushed) cuda.cuCtxPopCurrent(&ours);
     return status;
 }
 

@@ -65,7 +65,7 @@ wick_status gpu_acquire(int ordinal, gpu *result);
 /* A stay in a context, after which the thread is as it was. */
 typedef struct {
     CUstreamCaptureMode capture_mode;
-    bool pushed;
+    bool has_entered, has_pushed;
 } visit;
 
 wick_status enter_context(CUcontext context, visit *v);

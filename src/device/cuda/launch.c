@@ -103,10 +103,11 @@ static wick_status launch_step(cuda_device *d, const plan *pl, const run_context
 
 static wick_status queue_steps(cuda_device *d, const plan *pl, const run_context *context, int64_t steps) {
     binding staged[MAX_BINDINGS];
-    /* A graph needs addresses that last, and the blocks of a product that loads its input each read all of it. */
+    /* The blocks of a product that loads its input each read all of it. A graph needs addresses that repeat, which
+     * those in pinned memory do only in a call that waits. */
     bool rereads = pl->launches.count && pl->launches.items->kind == LAUNCH_PRODUCT &&
                    op_rows(&pl->program, pl->program.ops.items) > 2;
-    TRY(stage_bindings(d, context, rereads || replays_single_steps(d, pl), staged));
+    TRY(stage_bindings(d, context, rereads || (!has_host_output(context) && is_worth_an_upload(d, pl)), staged));
     run_context run = *context;
     run.bindings = staged;
     int64_t done = 0;

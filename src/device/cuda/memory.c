@@ -36,10 +36,12 @@ void gpu_release(cuda_device *d, char *memory) {
 
 wick_status ring_open(cuda_device *d) {
     void *memory;
-    TRY(CUDA(cuMemHostAlloc, &memory, RING_SEGMENTS * SEGMENT_BYTES + sizeof *d->doorbell, CU_MEMHOSTALLOC_DEVICEMAP));
+    TRY(CUDA(cuMemHostAlloc, &memory, RING_SEGMENTS * SEGMENT_BYTES + 2 * sizeof *d->doorbell,
+             CU_MEMHOSTALLOC_DEVICEMAP));
     d->ring.memory = memory;
     d->doorbell = (uint32_t *)(d->ring.memory + (size_t)RING_SEGMENTS * SEGMENT_BYTES);
     *d->doorbell = 0;
+    d->end_bell = d->doorbell + 1;
     for (int i = 0; i < RING_SEGMENTS; i++) TRY(CUDA(cuEventCreate, &d->ring.drained[i], CU_EVENT_DISABLE_TIMING));
     return WICK_OK;
 }
@@ -61,6 +63,24 @@ static wick_status ring_take(cuda_device *d, int64_t bytes, char **room) {
     }
     *room = ring->memory + (int64_t)ring->segment * SEGMENT_BYTES + ring->used;
     ring->used += round_up(bytes, STAGING_ALIGNMENT);
+    return WICK_OK;
+}
+
+/* The bell is heard over a microsecond before the driver knows. The driver takes over a long wait, as the host has set
+ * it up to, and reports a failure, after which the bell never rings. */
+static bool hears_end_bell(cuda_device *d) {
+    const double patience = 200e-6;
+    if (!d->awaits_end_bell) return false;
+    d->awaits_end_bell = false;
+    for (double start = host_seconds(); !__atomic_load_n(d->end_bell, __ATOMIC_ACQUIRE);)
+        if (host_seconds() - start > patience) return false;
+    return true;
+}
+
+wick_status gpu_wait(cuda_device *d) {
+    if (!hears_end_bell(d)) TRY(CUDA(cuStreamSynchronize, d->stream));
+    d->ring.segment = 0;
+    d->ring.used = 0;
     return WICK_OK;
 }
 
@@ -109,7 +129,7 @@ wick_status gpu_download(cuda_device *d, const binding *to, const char *from) {
                                   .WidthInBytes = width,
                                   .Height = (size_t)to->samples},
                  d->stream));
-    return CUDA(cuStreamSynchronize, d->stream);
+    return gpu_wait(d);
 }
 
 /* A wrong claim would crash the host, or end all of its work on the GPU. */
@@ -143,34 +163,50 @@ static wick_status reserve_staged(cuda_device *d, int64_t bytes) {
     return WICK_OK;
 }
 
-wick_status stage_bindings(cuda_device *d, const run_context *run, bool on_device, binding *staged) {
+static int64_t host_bytes(const run_context *run, bool of_outputs) {
     int64_t bytes = 0;
-    for (int i = 0; i < run->binding_count; i++) {
-        staged[i] = run->bindings[i];
-        if (staged[i].on_host) bytes += round_up(packed_bytes(&staged[i]), STAGING_ALIGNMENT);
-    }
+    for (const binding *b = run->bindings; b < run->bindings + run->binding_count; b++)
+        if (b->on_host && b->is_output == of_outputs) bytes += round_up(packed_bytes(b), STAGING_ALIGNMENT);
+    return bytes;
+}
+
+bool has_host_output(const run_context *run) { return host_bytes(run, true); }
+
+/* The inputs lie side by side, so that small ones take one copy between them. */
+wick_status stage_bindings(cuda_device *d, const run_context *run, bool uploads, binding *staged) {
+    for (int i = 0; i < run->binding_count; i++) staged[i] = run->bindings[i];
+    int64_t input_bytes = host_bytes(run, false), bytes = input_bytes + host_bytes(run, true);
     if (!bytes) return WICK_OK;
-    on_device |= bytes > MAPPED_LIMIT;
-    char *room = NULL;
-    TRY(on_device ? reserve_staged(d, bytes) : ring_take(d, bytes, &room));
-    if (on_device) room = d->staged;
+    bool is_small = bytes <= MAPPED_LIMIT;
+    uploads = input_bytes && (uploads || !is_small);
+    char *pinned = NULL;
+    if (uploads || !is_small) TRY(reserve_staged(d, bytes));
+    if (is_small) TRY(ring_take(d, bytes, &pinned));
+    int64_t offsets[] = {0, input_bytes};
     for (binding *b = staged; b < staged + run->binding_count; b++) {
         if (!b->on_host) continue;
-        if (!b->is_output && on_device) TRY(gpu_upload(d, room, b));
-        if (!b->is_output && !on_device) binding_gather(b, 0, packed_bytes(b), room);
-        b->data = room;
+        int64_t offset = offsets[b->is_output];
+        offsets[b->is_output] += round_up(packed_bytes(b), STAGING_ALIGNMENT);
+        if (!b->is_output && is_small) binding_gather(b, 0, packed_bytes(b), pinned + offset);
+        if (!b->is_output && !is_small) TRY(gpu_upload(d, d->staged + offset, b));
+        b->on_host = is_small && (b->is_output || !uploads);
+        b->data = (b->on_host ? pinned : d->staged) + offset;
         b->stride = binding_sample_bytes(b);
-        b->on_host = !on_device;
-        room += round_up(packed_bytes(b), STAGING_ALIGNMENT);
     }
-    return WICK_OK;
+    if (!is_small || !uploads) return WICK_OK;
+    return CUDA(cuMemcpyHtoDAsync, device_address(d->staged), pinned, (size_t)input_bytes, d->stream);
 }
 
 wick_status unstage_bindings(cuda_device *d, const run_context *run, const binding *staged) {
+    bool has_waited = false;
     for (int i = 0; i < run->binding_count; i++) {
         const binding *callers = &run->bindings[i];
         if (!callers->is_output || !callers->on_host) continue;
-        TRY(staged[i].on_host ? CUDA(cuStreamSynchronize, d->stream) : gpu_download(d, callers, staged[i].data));
+        if (!staged[i].on_host)
+            TRY(gpu_download(d, callers, staged[i].data));
+        else if (!has_waited)
+            TRY(gpu_wait(d));
+        has_waited = true;
         if (staged[i].on_host) binding_scatter(callers, staged[i].data);
     }
     return WICK_OK;

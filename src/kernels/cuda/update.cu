@@ -121,9 +121,15 @@ __global__ void __launch_bounds__(BLOCK_THREADS, sizeof(T) == 8 ? 1 : 3)
     stamp(args.run, 3);
 }
 
+// At the end of a graph, it can also tell the host through its doorbell that all before it is done.
 template <class T>
 __global__ void __launch_bounds__(HAS_WARPGROUPS ? WARPGROUP_THREADS : 32) set_replay_clock(const run_args run) {
-    run.state->replay_clock = run.clock;
+    run_clock clock = clock_of(run);
+    wait_for_previous(run);
+    run.state->replay_clock = clock;
+    if (!run.doorbell) return;
+    __threadfence_system();
+    *static_cast<volatile uint32_t *>(run.doorbell) = 1;
 }
 
 kernel_choice CHOOSER(collect)() { return choose(collect_kernel<Narrow>); }

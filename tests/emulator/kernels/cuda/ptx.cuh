@@ -35,6 +35,7 @@ inline void __syncthreads() { emulate_barrier(blockDim.x, 1); }
 inline int __syncthreads_and(int condition) { return emulate_barrier(blockDim.x, condition); }
 inline void __syncwarp() { emulate_exchange("", 0); }
 inline void __threadfence() {}
+inline void __threadfence_system() {}
 
 template <class To, class From> To same_bits(const From &from) {
     To to;
