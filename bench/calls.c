@@ -50,6 +50,15 @@ static void predict(const void *given, int64_t times) {
     if (s->output.memory == WICK_DEVICE) must(wick_sync(s->model));
 }
 
+/* From one token to the end of the context. */
+static void generate(const void *given, int64_t times) {
+    const subject *s = given;
+    int64_t count = s->inputs->shape.dims[1];
+    int32_t *tokens = allocate(count, sizeof *tokens);
+    while (times--) must(wick_generate(s->model, &(int32_t){0}, 1, tokens, count, NULL));
+    free(tokens);
+}
+
 static void make_model(const void *given, int64_t times) {
     const subject *s = given;
     for (wick_model *model; times--; wick_model_free(model))
@@ -141,6 +150,8 @@ json_t *time_predictions(const workload *w, wick_model *model, const wick_data *
     note(times, "one", time_prediction(s, limit));
     take_samples(&s, wick_data_arrays(data, NULL), w->batch);
     note(times, "batch", time_prediction(s, limit));
+    if (s.inputs->type == WICK_INT32)
+        note(times, "generated_token", median_microseconds(generate, &s, limit) / (double)s.inputs->shape.dims[1]);
     return times;
 }
 

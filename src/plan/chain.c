@@ -4,13 +4,15 @@
 /* Tensor cores take 16 rows at a time. */
 enum { PRODUCT_ROWS = 16, MAX_PRODUCT_ROWS = 128 };
 
-enum { MAX_SLOTS = MAX_CHAIN_MOVES + MAX_CHAIN_OPS, MOST_STAGES = 5 };
+/* More stages would keep a block from getting ready beside the launch before it. */
+enum { MAX_SLOTS = MAX_CHAIN_MOVES + MAX_CHAIN_OPS, FEWEST_STAGES = 2, MOST_STAGES = 3 };
 
 typedef struct {
     const program *program;
     int first_op, op_count;
     bool has_product, has_room;
     int stream_stages;
+    int64_t all_stages, panel_bytes; /* of all products; and what warpgroups need for the widest left operand */
     int count;
     slot slots[MAX_SLOTS];
     int first_use[MAX_SLOTS], last_use[MAX_SLOTS]; /* the first ops of steps */
@@ -81,6 +83,7 @@ static void find_slots(layout *c, const program *p, int first_op, int op_count, 
     c->has_product = false;
     c->has_room = op_count <= MAX_CHAIN_OPS;
     c->count = 0;
+    c->all_stages = c->panel_bytes = 0;
     for (int index = first_op, step = index; index < first_op + op_count; index++) {
         const op *o = &p->ops.items[index];
         bool streams = stream_stages && o->kind == OP_PRODUCT;
@@ -89,6 +92,9 @@ static void find_slots(layout *c, const program *p, int first_op, int op_count, 
                  : o->kind == OP_MAP || o->kind == OP_LOAD || o->kind == OP_STORE ? LIST_ITEM_BYTES
                                                                                   : 0;
         c->has_product |= o->kind == OP_PRODUCT;
+        if (o->kind == OP_PRODUCT) c->all_stages += stream_stages_for(p, o);
+        if (streams && wick_type_size(value_of(p, o->in[0])->type) == 2)
+            c->panel_bytes = larger(c->panel_bytes, round_up(value_of(p, o->in[0])->cols, 128) * 2 * PRODUCT_ROWS);
         for (int i = 0; i < ROW_OP_INPUTS + ROW_OP_OUTPUTS; i++) {
             bool is_input = i < ROW_OP_INPUTS;
             if (op_reaches_across(o, i))
@@ -129,11 +135,13 @@ static int64_t place_slots(layout *c, int tile_rows) {
     return bytes;
 }
 
-static int stream_bytes(int stages) { return stages ? stages * STREAM_STAGE_BYTES + STREAM_ALIGNMENT : 0; }
+static int64_t stream_bytes(const layout *c, int stages) {
+    return stages ? stages * STREAM_STAGE_BYTES + STREAM_ALIGNMENT + c->panel_bytes : 0;
+}
 
 static bool fits_in(layout *c, int tile_rows, int64_t shared_bytes) {
     return c->has_room &&
-           place_slots(c, tile_rows) + stream_bytes(c->stream_stages) + CHAIN_FIXED_BYTES <= shared_bytes;
+           place_slots(c, tile_rows) + stream_bytes(c, c->stream_stages) + CHAIN_FIXED_BYTES <= shared_bytes;
 }
 
 static int fewest_rows(const layout *c) { return c->has_product ? PRODUCT_ROWS : 1; }
@@ -143,12 +151,27 @@ bool chain_may_stream(int64_t rows, const target *t) {
     return t->narrow != WICK_FLOAT64 && rows <= (int64_t)t->processors * PRODUCT_ROWS;
 }
 
+static bool fits_streamed(layout *c, const program *p, int first_op, int op_count, const target *t) {
+    if (!chain_may_stream(op_rows(p, &p->ops.items[first_op]), t)) return false;
+    find_slots(c, p, first_op, op_count, FEWEST_STAGES);
+    return c->has_product && fits_in(c, PRODUCT_ROWS, t->shared_bytes);
+}
+
 static bool find_layout(layout *c, const program *p, int first_op, int op_count, const target *t) {
     find_slots(c, p, first_op, op_count, 0);
-    if (fits_in(c, fewest_rows(c), t->shared_bytes)) return true;
-    if (!c->has_product || !chain_may_stream(op_rows(p, &p->ops.items[first_op]), t)) return false;
-    find_slots(c, p, first_op, op_count, t->shared_bytes > 6 * (int64_t)STREAM_STAGE_BYTES ? 3 : 2);
-    return fits_in(c, PRODUCT_ROWS, t->shared_bytes);
+    return fits_in(c, fewest_rows(c), t->shared_bytes) ||
+           (c->has_product && fits_streamed(c, p, first_op, op_count, t));
+}
+
+/* Warpgroups are quicker than warps if the stages are half full, unless the chain has the kernel for plain networks. */
+static bool is_better_streamed(const layout *c, const target *t) {
+    int64_t weight_bytes = 0;
+    bool has_norm = false;
+    for (int i = 0; i < c->count; i++)
+        weight_bytes += c->slots[i].is_weight ? value_bytes(value_of(c->program, c->slots[i].value)) : 0;
+    for (const op *o = c->program->ops.items + c->first_op, *end = o + c->op_count; o < end; o++)
+        has_norm |= o->kind == OP_ROW_NORM || o->kind == OP_ROW_NORM_SLOPE;
+    return target_has_pipes(t) && has_norm && weight_bytes * 2 >= c->all_stages * STREAM_STAGE_BYTES;
 }
 
 bool chain_fits(const program *p, int first_op, int op_count, const target *t) {
@@ -204,18 +227,20 @@ static void hoist_early_ops(layout *c, int tile_rows, const target *t) {
 
 wick_status chain_lay_out(plan *pl, launch *l, const target *t) {
     layout c;
-    int64_t rows = op_rows(&pl->program, launch_op(pl, l)), all_stages = 0;
+    int64_t rows = op_rows(&pl->program, launch_op(pl, l));
     l->tile_rows = 1;
     if (!find_layout(&c, &pl->program, l->first_op, l->op_count, t)) return WICK_OK;
+    if (!c.stream_stages && is_better_streamed(&c, t) && !fits_streamed(&c, &pl->program, l->first_op, l->op_count, t))
+        find_slots(&c, &pl->program, l->first_op, l->op_count, 0);
     l->tile_rows = c.stream_stages ? PRODUCT_ROWS : choose_tile_rows(&c, rows, t);
     if (!pl->program.loads_own_stores && divide_up(rows, l->tile_rows) <= 2 * (int64_t)t->processors)
         hoist_early_ops(&c, l->tile_rows, t);
     l->stream_offset = (int)place_slots(&c, l->tile_rows);
-    FOR_OPS (o, pl, l) all_stages += c.stream_stages && o->kind == OP_PRODUCT ? stream_stages_for(&pl->program, o) : 0;
-    l->stream_stages =
-        (int)smaller(smaller(all_stages, MOST_STAGES),
-                     (t->shared_bytes - CHAIN_FIXED_BYTES - STREAM_ALIGNMENT - l->stream_offset) / STREAM_STAGE_BYTES);
-    l->shared_bytes = l->stream_offset + stream_bytes(l->stream_stages);
+    l->stream_stages = c.stream_stages;
+    while (c.stream_stages && l->stream_stages < smaller(c.all_stages, MOST_STAGES) &&
+           l->stream_offset + stream_bytes(&c, l->stream_stages + 1) + CHAIN_FIXED_BYTES <= t->shared_bytes)
+        l->stream_stages++;
+    l->shared_bytes = l->stream_offset + (int)stream_bytes(&c, l->stream_stages);
     l->first_slot = pl->slots.count;
     l->slot_count = c.count;
     for (int i = 0; i < c.count; i++) {

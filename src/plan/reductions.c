@@ -133,13 +133,20 @@ static bool is_own_gradient(const op *o) {
     return (o->kind == OP_OUTER || o->kind == OP_COLUMN_SUMS) && !uses_library(o);
 }
 
+/* Its parts then cost no launch of their own. */
+static bool is_added_to_another(const program *p, value_id x) {
+    const op *reader = &p->ops.items[value_of(p, x)->last_reader];
+    return reader->kind == OP_COLLECT && reader->in[1];
+}
+
 static void split_gradients(program *p, op *first, int count, const target *t) {
     int64_t share = rows_in_part(p, first, count, t);
     for (op *o = first; o < first + count; o++) {
         int64_t rows = value_of(p, o->in[0])->rows;
         if (!readers_add_parts(p, o->out[0]) || !readers_add_parts(p, o->out[1])) continue;
         for (int i = 0; i < 2 && o->out[i]; i++) {
-            value_of(p, o->out[i])->parts = parts_for(rows, share);
+            value_of(p, o->out[i])->parts =
+                is_added_to_another(p, o->out[0]) ? larger(1, rows / share) : parts_for(rows, share);
             if (t->fuse) store_in_place(p, o, i);
         }
     }

@@ -21,6 +21,8 @@ static bool saves_a_pass(const program *p, const op *o) {
 }
 
 void choose_library(program *p, const target *t) {
+    /* Planes on tensor cores are twice as fast as the library's float32. */
+    if (t->has_warpgroups && t->narrow == WICK_FLOAT32 && !t->rounds_to_tf32) return;
     FOR_EACH (o, p->ops) {
         if (!t->has_library || op_is_quantized(o) || (o->kind != OP_PRODUCT && o->kind != OP_OUTER)) continue;
         const value *a = value_of(p, o->in[0]), *result = value_of(p, o->out[0]);
@@ -39,9 +41,12 @@ static bool suits_a_chain(const program *p, const op *o, const target *t) {
     const value *weights = value_of(p, o->in[1]);
     int64_t rows = op_rows(p, o);
     if (!target_is_gpu(t)) return weights->rows * weights->cols <= CHAIN_WEIGHT_LIMIT;
-    if (chain_may_stream(rows, t) && stream_stages_for(p, o) <= STREAMED_STAGES_LIMIT
-                                                                    << (rows >= 4 * (int64_t)t->processors))
-        return true;
+    /* In float32 a warp takes a quarter of a microsecond for 16 values of the inner size. */
+    bool has_few_rows = rows < 4 * (int64_t)t->processors;
+    int64_t warp_steps =
+        divide_up(value_of(p, o->out[0])->cols, STREAM_COLS) * divide_up(value_of(p, o->in[0])->cols, 16);
+    if (has_few_rows && t->narrow == WICK_FLOAT32 && !t->rounds_to_tf32 && warp_steps > 12) return false;
+    if (chain_may_stream(rows, t) && stream_stages_for(p, o) <= STREAMED_STAGES_LIMIT << !has_few_rows) return true;
     return value_bytes(weights) <= CHAIN_WEIGHT_LIMIT << (rows <= 64 * (int64_t)t->processors);
 }
 
@@ -154,9 +159,10 @@ static bool can_load_input(const plan *pl, const launch *loading, const launch *
     const value *raw = value_of(p, load->out[0]), *out = value_of(p, o->out[0]);
     bool scales = loading->op_count == 2 && load[1].kind == OP_MAP && load[1].variant == FN_AFFINE &&
                   load[1].in[0] == load->out[0] && raw->readers == 1 && raw->space == SPACE_ARENA;
+    int64_t at_once =
+        smaller(2, t->shared_bytes / (34 * round_up(raw->cols, 256) * (int64_t)wick_type_size(t->narrow)));
     return (scales || loading->op_count == 1) && raw->cols <= MAX_LOADED_INNER &&
-           34 * round_up(raw->cols, 256) * (int64_t)wick_type_size(t->narrow) <= t->shared_bytes &&
-           divide_up(out->rows, 16) * divide_up(out->cols, 16) <= 2 * (int64_t)t->processors;
+           divide_up(out->rows, 16) * divide_up(out->cols, 16) <= at_once * t->processors;
 }
 
 static void fuse_first_load(plan *pl, const target *t) {

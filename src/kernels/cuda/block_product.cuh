@@ -60,15 +60,17 @@ template <class T, int WIDTH, int STEP, bool TRANSPOSED, bool SWIZZLED = false> 
 
 // The eight warps split the tile, and what is left over of them splits k. Small tiles take long steps of k, so that
 // a small product has all its loads in flight at once.
-template <class T, tile_size SIZE, bool A_TRANSPOSED, bool B_TRANSPOSED> struct BlockProduct {
+template <class T, tile_size SIZE, bool A_TRANSPOSED, bool B_TRANSPOSED, bool LOADS = false> struct BlockProduct {
     static constexpr bool IS_HUGE = SIZE == TILE_HUGE, IS_INT8 = std::is_same_v<T, int8_pair>,
                           BY_PLANES = IS_HUGE && std::is_same_v<T, float>,
                           BY_WARPGROUPS = BY_PLANES || (IS_HUGE && IS_INT8);
     static constexpr int HEIGHT = TILE_HEIGHT(SIZE), WIDTH = TILE_WIDTH(SIZE),
                          STEP = (IS_HUGE ? 128 : 8192 / HEIGHT) / sizeof(T);
-    static constexpr int STAGES = SIZE == TILE_SMALL                   ? MAX_LOADED_INNER / STEP
-                                  : SIZE == TILE_WIDE || BY_WARPGROUPS ? 3
-                                                                       : 4;
+    static constexpr int STAGES =
+        SIZE == TILE_SMALL ? (LOADS || sizeof(T) == 2 ? MAX_LOADED_INNER / STEP : 6) // so that two blocks fit
+
+        : SIZE == TILE_WIDE || BY_WARPGROUPS ? 3
+                                             : 4;
     // A warp's tiles of 16 by 16.
     static constexpr int DOWN = BY_WARPGROUPS        ? 1
                                 : IS_HUGE            ? 4

@@ -113,10 +113,10 @@ template <class T, class Tile> DEVICE void any_step(const Tile &tile, const chai
         if (step.kind == OP_PRODUCT && tile.args.stream_stages) return streamed_product_step<T>(tile, step, gates);
     if (step.kind == OP_PRODUCT) return any_product_step<T>(tile, step);
     if (step.kind == OP_MAP) return maps_step<T>(tile, step);
-    if (step.kind == OP_ROW_NORM && is_usual_norm<T>(tile, step, 1)) return row_norm_step<T, true>(tile, step);
-    if (step.kind == OP_ROW_NORM_SLOPE && is_usual_norm<T>(tile, step, 3 | 1 << SLOPE_ADDEND))
-        return row_norm_slope_step<T, true>(tile, step);
+    if (step.form == SHORT_NORM)
+        return step.kind == OP_ROW_NORM ? row_norm_step<T, true>(tile, step) : row_norm_slope_step<T, true>(tile, step);
     if (step.form == SHORT_LOSS) return score_step<T, true>(tile, step);
+    if (step.kind == OP_HEAD_DOTS) return head_dots_step<T>(tile, step);
     plain_step<T>(tile, step);
 }
 
@@ -129,6 +129,7 @@ template <class Tile> DEVICE void touch_arguments(const Tile &tile) {
 
 template <class T, chain_kind KIND> DEVICE void run_chain(const chain_args &args) {
     using Tile = ChainTile<T, KIND>;
+    constexpr bool MAY_SEND = HAS_WARPGROUPS && KIND == CHAIN_OF_ANY_STEPS;
     __shared__ uint32_t samples[MAX_CHAIN_ROWS];
     __shared__ run_clock clock;
     __shared__ PipeGates gates;
@@ -158,7 +159,10 @@ template <class T, chain_kind KIND> DEVICE void run_chain(const chain_args &args
                 else
                     return step_of(args, index);
             }();
+            bool sends = MAY_SEND && index < 64 && args.sending_steps >> index & 1;
+            if (sends) show_to_warpgroups();
             if (KIND != CHAIN_OF_BASIC_STEPS || !step.skips_barrier) tile.sync();
+            if (sends) send_before(tile, index);
             stamp(args.run, 3 + index);
             if constexpr (KIND == CHAIN_OF_BASIC_STEPS)
                 basic_step<T>(tile, step);
@@ -177,6 +181,7 @@ template <class T, chain_kind KIND> DEVICE void run_chain(const chain_args &args
     tile.sync();
     stamp(args.run, 3 + args.step_count);
     spill<T>(tile);
+    if (MAY_SEND && args.sending_steps) wait_for_rows();
     stamp(args.run, 4 + args.step_count);
 }
 

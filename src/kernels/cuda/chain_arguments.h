@@ -25,21 +25,28 @@ typedef struct {
     uint16_t pieces;     /* to copy in each row */
     uint16_t whole_rows; /* 0: the block's own rows */
     uint8_t first_warp, warps;
-    uint8_t pads_rows; /* with zeros, to a multiple of 16 */
+    union {
+        uint8_t pads_rows;   /* with zeros, to a multiple of 16 */
+        uint8_t sent_before; /* this step */
+    };
     uint8_t is_watched;
 } move;
 
-typedef enum { FETCH_EARLY, FETCH, SPILL, MOVE_PHASES } move_phase;
+/* On Hopper, a chain that streams sends its results off as soon as they are there, while it goes on. */
+typedef enum { FETCH_EARLY, FETCH, SPILL, SEND, MOVE_PHASES } move_phase;
 
 /* The steps that have code of their own. */
 typedef enum {
     PLAIN,
     MAPS,
     LABELS,
+    SHORT_NORM,         /* on narrow values with a weight, with a row for 16 lanes and a group for each */
     SHORT_LOSS,         /* with a pair of columns for each lane */
     PRODUCT_RELU,       /* forwards, with a narrow result */
     PRODUCT_RELU_SLOPE, /* backwards, with all narrow and no bias */
     PRODUCT_LAST,       /* forwards, with no function and a wide result */
+    PRODUCT_NARROW, /* streamed, with all narrow; a bias only forwards, and a bare result only without a second operand
+                     */
     PRODUCT_ANY
 } step_form;
 
@@ -80,6 +87,7 @@ typedef struct __attribute__((aligned(64))) {
     int32_t early_steps, step_count;
     int32_t lines_at, moves_at, buffers_at, sources_at; /* in bytes */
     int32_t stream_stages, stream_offset, streams_early;
+    uint64_t sending_steps; /* a bit for each of the first steps before which something is sent */
     /* A warp takes the move that this names and every one a block's warps further on, up to the phase's end. */
     uint8_t first_moves[MOVE_PHASES][BASIC_CHAIN_THREADS / 32], move_ends[MOVE_PHASES];
 } chain_args;

@@ -37,9 +37,36 @@ static move *add_move(chain_builder *b, value_id x) {
     return m;
 }
 
+static const op *last_op(const chain_builder *b) {
+    return launch_op(b->from->plan, b->from->launch) + b->from->launch->op_count - 1;
+}
+
+static bool is_early(const chain_builder *b, const op *o) {
+    const slot *result = plan_slot(b->from->plan, b->from->launch, o->out[0]);
+    return result && result->early && !result->fetched;
+}
+
+static bool starts_a_step(const chain_builder *b, const op *o) {
+    return o == launch_op(b->from->plan, b->from->launch) || !continues_maps(b->program, o);
+}
+
+/* The number of the step before which a result is sent, or 0 if it leaves at the end. */
+static int sending_step(const chain_builder *b, const slot *s) {
+    const value *v = value_of(b->program, s->value);
+    const op *producer = &b->program->ops.items[v->producer];
+    if (!b->from->launch->stream_stages || !b->from->target->has_warpgroups || v->watched || is_early(b, producer))
+        return 0;
+    int before = 0, all = 0;
+    for (const op *o = launch_op(b->from->plan, b->from->launch); o <= last_op(b); o++) {
+        all += starts_a_step(b, o);
+        before += starts_a_step(b, o) && (o <= producer || is_early(b, o));
+    }
+    return before < smaller(all, 64) ? before : 0;
+}
+
 static bool moves_in(const chain_builder *b, const slot *s, move_phase phase) {
-    return s->fetched ? phase == (s->early ? FETCH_EARLY : FETCH)
-                      : phase == SPILL && value_of(b->program, s->value)->stored;
+    if (s->fetched) return phase == (s->early ? FETCH_EARLY : FETCH);
+    return phase >= SPILL && value_of(b->program, s->value)->stored && phase == (sending_step(b, s) ? SEND : SPILL);
 }
 
 static int64_t pieces_per_warp(const chain_builder *b, const move *m) {
@@ -51,7 +78,7 @@ static void share_out_warps(chain_builder *b, move_phase phase, int first) {
     move *moves = b->moves + first;
     int count = b->move_count - first, warps = b->threads / 32;
     /* The last warp first has to find the samples. */
-    for (int spare = warps - count - (phase == FETCH_EARLY); count && spare > 0; spare--) {
+    for (int spare = warps - count - (phase == FETCH_EARLY); count && phase != SEND && spare > 0; spare--) {
         move *slowest = moves;
         for (move *m = moves + 1; m < moves + count; m++)
             if (pieces_per_warp(b, m) > pieces_per_warp(b, slowest)) slowest = m;
@@ -75,11 +102,14 @@ static void add_moves(chain_builder *b, move_phase phase) {
         move *m = add_move(b, s->value);
         m->data_bytes = (int32_t)(v->cols * (int64_t)wick_type_size(v->type));
         m->slot = slot_args_of(s);
-        m->pieces = (uint16_t)(phase == SPILL ? value_row_bytes(v) / 16 : s->row_bytes / 16 - 1);
+        m->pieces = (uint16_t)(phase >= SPILL ? value_row_bytes(v) / 16 : s->row_bytes / 16 - 1);
         m->reciprocal = reciprocal_of(m->pieces);
         m->whole_rows = (uint16_t)(s->whole ? v->rows : 0);
         m->pads_rows = s->is_weight;
         m->warps = 1;
+        if (phase != SEND) continue;
+        m->sent_before = (uint8_t)sending_step(b, s);
+        b->args->sending_steps |= (uint64_t)1 << m->sent_before;
     }
     share_out_warps(b, phase, first);
 }
@@ -145,9 +175,12 @@ static void stream_weights(chain_builder *b, const op *o, chain_step *step) {
     step->index = b->stage_count % stages;
     step->shift = (uint8_t)(b->stage_count / stages % 2);
     step->groups =
-        (int32_t)smaller(round_up(weights->rows, 16),
+        (int32_t)smaller(target_has_pipes(b->from->target) ? STREAM_COLS : round_up(weights->rows, 16),
                          o->transposed ? STREAM_COLS : STREAM_INNER_BYTES / (int64_t)wick_type_size(weights->type));
     step->first_draw = (uint32_t)b->source_count;
+    bool is_usual = is_narrow(b, o->out[0]) && (!o->in[3] || is_narrow(b, o->in[3])) && (o->transposed || !o->in[2]) &&
+                    (!o->out[1] || (is_narrow(b, o->out[1]) && !o->in[3] && o->variant != FN_COPY));
+    step->form = is_usual ? PRODUCT_NARROW : PRODUCT_ANY;
     describe_boxes(b->from, o->in[1], step->groups, &b->sources[b->source_count++]);
     b->stage_count += (int)stream_stages_for(b->program, o);
     b->args->streams_early &= plan_can_read_early(b->from->plan, b->from->launch, o->in[1]);
@@ -159,6 +192,14 @@ static int lanes_shift(const chain_builder *b, const op *o, int64_t cols) {
     if (is_usual_loss(o) && pairs <= 32) return shift_for(pairs);
     return shift_for(
         larger(8, smaller(pairs, smaller(spare, pairs <= 64 || b->threads > BLOCK_THREADS ? 32 : BLOCK_THREADS))));
+}
+
+static bool is_short_norm(const chain_builder *b, const op *o) {
+    if ((o->kind != OP_ROW_NORM && o->kind != OP_ROW_NORM_SLOPE) || !o->in[2] || b->args->tile_rows != 16) return false;
+    const value_id activations[] = {o->in[0], o->out[0], o->in[1], o->in[SLOPE_ADDEND]};
+    for (int i = 0; i < COUNT_OF(activations); i++)
+        if (activations[i] && value_of(b->program, activations[i])->type != b->from->target->narrow) return false;
+    return value_of(b->program, o->in[0])->cols <= 128;
 }
 
 static void add_step(chain_builder *b, const op *o) {
@@ -191,6 +232,7 @@ static void add_step(chain_builder *b, const op *o) {
         if (o->kind == OP_LOAD && step->holds_integers) step->form = LABELS;
         if (o->kind == OP_ROW_NORM || o->kind == OP_ROW_NORM_SLOPE)
             step->shift = step->groups >= 32 && b->args->tile_rows <= 8 ? 5 : step->groups > 8 ? 4 : 3;
+        if (is_short_norm(b, o)) step->form = SHORT_NORM, step->shift = 4;
         /* These have no other use for their operand's width. */
         if (o->kind == OP_GATHER) step->in_cols = (int32_t)value_of(b->program, o->in[1])->rows;
         if (o->kind == OP_ROTARY) step->in_cols = o->variant;
@@ -240,15 +282,8 @@ static chain_kind kind_of_chain(const call_source *from) {
 }
 
 static void add_steps(chain_builder *b, bool early) {
-    const launch *l = b->from->launch;
-    FOR_OPS (o, b->from->plan, l) {
-        const slot *result = plan_slot(b->from->plan, l, o->out[0]);
-        if (early != (result && result->early && !result->fetched)) continue;
-        if (o > launch_op(b->from->plan, l) && continues_maps(b->program, o))
-            add_line(b, o);
-        else
-            add_step(b, o);
-    }
+    FOR_OPS (o, b->from->plan, b->from->launch)
+        if (early == is_early(b, o)) (starts_a_step(b, o) ? add_step : add_line)(b, o);
 }
 
 /* Returns where the list starts. */

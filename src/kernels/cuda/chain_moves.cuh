@@ -53,3 +53,11 @@ template <class T, class Tile> DEVICE void spill(const Tile &tile) {
         if (m.is_watched && largest >= LIMIT_BITS) raise_alarm(tile.args.run, ALARM_LARGE);
     });
 }
+
+template <class Tile> DEVICE void send_before(const Tile &tile, int step) {
+    for_own_moves(tile, SEND, [&](const move &m) {
+        if (m.sent_before == step && lane_index() < tile.rows)
+            send_row(m.memory + int64_t(tile.first_row + lane_index()) * m.row_bytes,
+                     tile.slot_address(m.slot, lane_index()), m.pieces * 16);
+    });
+}

@@ -70,6 +70,8 @@ template <class T> struct TileLane {
             store(address<E>(to, i), convert<E>(Reals<T, 2>{{values[i], values[i + 1]}}));
     }
 
+    DEVICE Reals<T, 8> bias(char *biases) const { return gather<Real<T>>({biases, 0}); }
+
     DEVICE Reals<T, 8> gather_any(const TileValue<T> &from) const {
         return from.is_narrow ? gather<T>(from) : gather<Real<T>>(from);
     }
@@ -90,8 +92,7 @@ template <class T, step_form FORM, class Tile> DEVICE void product_step(const Ti
         WarpProduct<T> product;
         Reals<T, 8> other = {}, &sums = product.sums[0][0];
         TileValue<T> a = tile.in(step, 0), b = tile.in(step, 1), out = tile.out(step, 0);
-        if (FORM != PRODUCT_RELU_SLOPE && tile.has_in(step, 2))
-            sums = lane.template gather<E>({tile.slot_address(step.operands[2]), 0});
+        if (FORM != PRODUCT_RELU_SLOPE && tile.has_in(step, 2)) sums = lane.bias(tile.slot_address(step.operands[2]));
         if (FORM == PRODUCT_RELU_SLOPE) other = lane.template gather<T>(tile.in(step, 3));
         multiply<T, FORM == PRODUCT_RELU_SLOPE>(product, a, b, lane.row, lane.col, step.in_cols);
         if (FORM == PRODUCT_LAST)
@@ -104,17 +105,16 @@ template <class T, step_form FORM, class Tile> DEVICE void product_step(const Ti
 }
 
 // A warp's tile of a product of any form. Whatever it needs from other slots is on its way while it multiplies.
-template <class T, class Tile> struct ProductTile {
+template <class T, class Tile, class Lane = TileLane<T>> struct ProductTile {
     using E = Real<T>;
     const Tile &tile;
     const chain_step &step;
-    TileLane<T> lane;
+    Lane lane;
     WarpProduct<T> product;
     Reals<T, 8> other = {};
 
     DEVICE void begin() {
-        if (tile.has_in(step, 2))
-            product.sums[0][0] = lane.template gather<E>({tile.slot_address(step.operands[2]), 0});
+        if (tile.has_in(step, 2)) product.sums[0][0] = lane.bias(tile.slot_address(step.operands[2]));
         if (tile.has_in(step, 3)) other = lane.gather_any(tile.in(step, 3));
     }
 
@@ -125,6 +125,8 @@ template <class T, class Tile> struct ProductTile {
             sums = apply_each<FN_GELU_TANH>(sums, other, E(0), E(0));
         else if (step.variant == FN_GELU_TANH_SLOPE)
             sums = apply_each<FN_GELU_TANH_SLOPE>(sums, other, E(0), E(0));
+        else if (step.variant == FN_TANH_SLOPE)
+            sums = apply_each<FN_TANH_SLOPE>(sums, other, E(0), E(0));
         else
             sums = apply(step.variant, sums, other, step.scalar);
         lane.scatter_any(tile.out(step, 0), sums, step.out_cols);

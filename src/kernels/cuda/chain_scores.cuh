@@ -60,8 +60,16 @@ template <class T, bool SHORT, class Tile> struct RowLanes {
         if constexpr (SHORT) {
             visit(first_col(), pairs[0], pairs[OTHER]);
         } else {
+            int col = first_col(), apart = 2 << step.shift;
 #pragma unroll 1
-            for (int col = first_col(); col < end; col += 2 << step.shift) visit(col, pair(0, col), pair(OTHER, col));
+            for (; col + 3 * apart < end && Tile::ON_CHIP && sizeof(T) < 8 && !OTHER; col += 4 * apart) {
+                Pair firsts[4], others[4];
+                UNROLLED_FOR (int i = 0; i < 4; i++)
+                    firsts[i] = pair(0, col + i * apart), others[i] = pair(OTHER, col + i * apart);
+                UNROLLED_FOR (int i = 0; i < 4; i++) visit(col + i * apart, firsts[i], others[i]);
+            }
+#pragma unroll 1
+            for (; col < end; col += apart) visit(col, pair(0, col), pair(OTHER, col));
         }
     }
 

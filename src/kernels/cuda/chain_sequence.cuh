@@ -11,12 +11,30 @@ template <class T> DEVICE Reals<T, 8> report_and_spoil(const run_args &run, int 
     return values;
 }
 
+// Several loads are on their way together.
 template <class T, class Tile> DEVICE void gather_step(const Tile &tile, const chain_step &step) {
-    tile.produce(step, [&](int row, int col) {
-        int32_t index = tile.in(step, 0).integer(row);
-        return uint32_t(index) < uint32_t(step.in_cols) ? read<T, 8>(tile.whole(step, 1), index, col)
-                                                        : report_and_spoil<T>(tile.args.run, step.index, index);
-    });
+    constexpr int AT_ONCE = sizeof(T) == 8 ? 1 : 4;
+    place table = tile.whole(step, 1);
+    TileValue<T> indices = tile.in(step, 0), out = tile.out(step, 0);
+    int count = tile.rows * step.groups;
+#pragma unroll 1
+    for (int first = threadIdx.x; first < count; first += AT_ONCE * Tile::THREADS) {
+        Reals<T, 8> values[AT_ONCE] = {};
+        auto for_own = [&](auto visit) {
+            UNROLLED_FOR (int i = 0; i < AT_ONCE; i++)
+                if (int index = first + i * Tile::THREADS, row = Tile::ON_CHIP ? divide(index, step.reciprocal) : 0;
+                    index < count)
+                    visit(values[i], row, (index - row * step.groups) * 8, indices.integer(row));
+        };
+        for_own([&](auto &own, int, int col, int32_t index) {
+            if (uint32_t(index) < uint32_t(step.in_cols) && col < step.out_cols) own = read<T, 8>(table, index, col);
+        });
+        for_own([&](auto &own, int row, int col, int32_t index) {
+            if (uint32_t(index) >= uint32_t(step.in_cols)) own = report_and_spoil<T>(tile.args.run, step.index, index);
+            clear_from(own, step.out_cols - col);
+            out.template write<8>(row, col, own);
+        });
+    }
 }
 
 template <class T, class Tile> DEVICE void mask_step(const Tile &tile, const chain_step &step) {
@@ -56,7 +74,7 @@ template <class T, class Tile> DEVICE void head_dots_step(const Tile &tile, cons
         int head = quotient(index, tile.rows), row = index - head * tile.rows, col = head * step.index,
             end = col + step.index;
         Real<T> sum = 0;
-#pragma unroll 2
+#pragma unroll 4
         for (; step.index % 8 == 0 && col < end; col += 8) {
             Reals<T, 8> left = a.template read<8>(row, col), right = b.template read<8>(row, col);
             UNROLLED_FOR (int i = 0; i < 8; i++) sum += left[i] * right[i];

@@ -62,7 +62,6 @@ DEVICE void run_with_bias(const run_args &run, const gradient_job &job, const Gr
     bool sums_bias = job.bias && !tile.first_col;
     Vector<Real<T>, N> own = {};
     tile.block.run([&](const auto &own_piece) {
-        if (!sums_bias) return;
         UNROLLED_FOR (int index = 0; index < Left::ROWS / Left::ROWS_AT_ONCE; index++) {
             Vector<float, N> piece = own_piece(index);
             UNROLLED_FOR (int i = 0; i < N; i++) own[i] += piece[i];

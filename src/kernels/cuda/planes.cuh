@@ -37,17 +37,20 @@ template <class Copier, bool TRANSPOSED> struct PlaneSplitter {
         });
     }
 
-    DEVICE void split(char *planes, int half) {
+    DEVICE void prefetch(int k) const {
+        copier.for_pieces(k, [&](int, const char *source, int bytes) {
+            if (bytes && threadIdx.x % 8 == 0) prefetch_to_cache(source);
+        });
+    }
+
+    DEVICE void split(int index, char *planes, int half) {
         int piece = threadIdx.x % Copier::PIECES;
         planes += piece % 2 * 8 + (TRANSPOSED ? piece / 16 * PANEL_BYTES +
                                                     panel_offset(Copier::own_row() + half * PLANE_STEP, piece / 2)
                                               : panel_offset(Copier::own_row(), half * 4 + piece / 2));
-        UNROLLED_FOR (int index = 0; index < 4; index++) {
-            clear_from(pieces[index], counts[index]);
-            UNROLLED_FOR (int plane = 0; plane < PLANES; plane++)
-                store(planes + plane * PLANE_BYTES + index * Copier::ROWS_AT_ONCE * BOX_BYTES,
-                      take_plane(pieces[index]));
-        }
+        clear_from(pieces[index], counts[index]);
+        UNROLLED_FOR (int plane = 0; plane < PLANES; plane++)
+            store(planes + plane * PLANE_BYTES + index * Copier::ROWS_AT_ONCE * BOX_BYTES, take_plane(pieces[index]));
     }
 };
 
@@ -64,27 +67,37 @@ DEVICE void multiply_by_planes(float *sums, const A &a, const B &b, int inner, c
         pin<COUNT>(part);
         UNROLLED_FOR (int i = 0; i < COUNT; i++) sums[i] += part[i];
     };
+    auto planes_of = [&](int stage, int operand) {
+        return shared + (stage / 2 % 2 * 2 + operand) * PLANES * PLANE_BYTES;
+    };
+    auto split = [&](int stage, int piece) {
+        if (piece == 0) visit([&](int index) { return left.pieces[index]; });
+        if (piece < 4) left.split(piece, planes_of(stage, 0), stage % 2);
+        if (piece >= 4) right.split(piece - 4, planes_of(stage, 1), stage % 2);
+    };
     left.fetch(0);
     right.fetch(0);
+    left.prefetch(PLANE_STEP);
+    UNROLLED_FOR (int piece = 0; piece < 8; piece++) split(0, piece);
 #pragma unroll 1
     for (int stage = 0; stage * PLANE_STEP < inner; stage++) {
-        char *lefts = shared + stage / 2 % 2 * 2 * PLANES * PLANE_BYTES, *rights = lefts + PLANES * PLANE_BYTES;
-        int half = stage % 2;
-        visit([&](int index) { return left.pieces[index]; });
-        left.split(lefts, half);
+        show_to_warpgroups(); // this waits for all loads, so the next ones start only now
         left.fetch((stage + 1) * PLANE_STEP);
-        right.split(rights, half);
         right.fetch((stage + 1) * PLANE_STEP);
-        show_to_warpgroups();
+        left.prefetch((stage + 2) * PLANE_STEP);
+        if (A_TRANSPOSED) right.prefetch((stage + 2) * PLANE_STEP);
         __syncthreads();
         add_part();
         pin<COUNT>(part);
         begin_products();
-        UNROLLED_FOR (int i = 0; i < 2 * PLANE_PRODUCTS; i++)
+        // Only a few products can wait in line, so the next stage is split in between.
+        UNROLLED_FOR (int i = 0; i < 2 * PLANE_PRODUCTS; i++) {
             multiply_panels<bf16, HUGE_TILE, A_TRANSPOSED, B_TRANSPOSED>(
-                part, lefts + left_plane(i / 2) * PLANE_BYTES + own_panel, rights + right_plane(i / 2) * PLANE_BYTES,
-                half * PLANE_STEP + i % 2 * 16, i);
-        commit_products();
+                part, planes_of(stage, 0) + left_plane(i / 2) * PLANE_BYTES + own_panel,
+                planes_of(stage, 1) + right_plane(i / 2) * PLANE_BYTES, stage % 2 * PLANE_STEP + i % 2 * 16, i);
+            if (i == 2 * PLANE_PRODUCTS - 1) commit_products();
+            if (i >= 4) split(stage + 1, i - 4);
+        }
     }
     add_part();
 }

@@ -6,7 +6,7 @@
 // A small tile's whole left operand, straight from the caller's buffer. That spares a first layer the launch before it.
 // A warp takes two rows, and a lane every 32nd group of eight columns.
 template <class T> struct OperandLoader {
-    using Block = BlockProduct<T, TILE_SMALL, false, false>;
+    using Block = BlockProduct<T, TILE_SMALL, false, false, true>;
     static constexpr int GROUPS = 2 * MAX_LOADED_INNER / 8 / 32;
     const product_args &args;
     char *shared;
@@ -67,13 +67,54 @@ template <class T> struct OperandLoader {
     }
 };
 
+// A huge tile's epilogue is not hidden behind another's product, so the usual functions have a loop of their
+// own.
+template <class T, function F, class Block>
+DEVICE void finish_whole_tile(const product_args &args, const Block &block, int first_row, int first_col,
+                              const Reals<T, 8> &bias) {
+    constexpr int STEP = BLOCK_THREADS * 8 / HUGE_TILE, COUNT = HUGE_TILE / STEP;
+    constexpr bool IS_SLOPE = F == FN_RELU_SLOPE || F == FN_GELU_SLOPE || F == FN_GELU_TANH_SLOPE;
+    int row = threadIdx.x / (HUGE_TILE / 8), col = threadIdx.x % (HUGE_TILE / 8) * 8, step = STEP * args.out.row_bytes;
+    int64_t offset = int64_t(first_row + row) * args.out.row_bytes + (first_col + col) * sizeof(T);
+    Vector<T, 8> others[COUNT] = {};
+    if (IS_SLOPE)
+        UNROLLED_FOR (int i = 0; i < COUNT; i++) others[i] = load<T, 8>(args.other.data + offset + i * step);
+    UNROLLED_FOR (int at = 0; at < COUNT; at++, offset += step) {
+        Reals<T, 8> sums = block.template sums<8>(row + at * STEP, col);
+        UNROLLED_FOR (int i = 0; i < 8 && !IS_SLOPE; i++) sums[i] += bias[i];
+        if (!IS_SLOPE && args.bare.data) store(args.bare.data + offset, convert<T>(sums));
+        store(args.out.data + offset,
+              convert<T>(apply_each<F>(sums, convert<Real<T>>(others[at]), Real<T>(0), Real<T>(0))));
+    }
+}
+
+template <class T> DEVICE bool is_plain(const product_args &args) {
+    auto is_alike = [&](const place &p) {
+        return !p.data || (p.is_narrow == (sizeof(T) == 2) && !p.is_watched && p.row_bytes == args.out.row_bytes);
+    };
+    return is_alike(args.out) && is_alike(args.bare) && is_alike(args.other) &&
+           (!args.other.data || (!args.bias.data && !args.bare.data));
+}
+
+template <class T, bool TRANSPOSED, class... Arguments>
+DEVICE bool finish_usual_tile(const product_args &args, const Arguments &...arguments) {
+#define USUAL(F) \
+    if (args.function == (F)) return finish_whole_tile<T, F>(args, arguments...), true
+    USUAL(FN_COPY);
+    USUAL(TRANSPOSED ? FN_RELU : FN_RELU_SLOPE);
+    USUAL(TRANSPOSED ? FN_GELU : FN_GELU_SLOPE);
+    USUAL(TRANSPOSED ? FN_GELU_TANH : FN_GELU_TANH_SLOPE);
+#undef USUAL
+    return false;
+}
+
 template <class T, tile_size SIZE, bool TRANSPOSED, bool LOADS = false, class Operand = T>
 __global__ void __launch_bounds__(BLOCK_THREADS, SIZE == TILE_SMALL && sizeof(T) < 8 ? 4
                                                  : sizeof(T) > 2                     ? 1
                                                  : SIZE == TILE_HUGE                 ? 2
                                                                                      : 3)
     product_kernel(const __grid_constant__ product_args args) {
-    using Block = BlockProduct<Operand, SIZE, false, !TRANSPOSED>;
+    using Block = BlockProduct<Operand, SIZE, false, !TRANSPOSED, LOADS>;
     // A thread takes N values in each of a few rows.
     constexpr int N = SIZE == TILE_HUGE ? 8 : Block::WIDTH / 8, GROUPS = Block::WIDTH / N,
                   ROW_STEP = BLOCK_THREADS / GROUPS, AT_ONCE = SIZE == TILE_HUGE ? 2 : 1;
@@ -103,8 +144,9 @@ __global__ void __launch_bounds__(BLOCK_THREADS, SIZE == TILE_SMALL && sizeof(T)
     if (SIZE != TILE_HUGE) load_bias();
     if (int half = threadIdx.x % 2 * 64;
         SIZE == TILE_HUGE && args.other.data && first_row + threadIdx.x / 2 < args.rows && first_col + half < args.cols)
-        prefetch_to_cache(args.other.data + int64_t(first_row + threadIdx.x / 2) * args.other.row_bytes +
-                          (first_col + half) * sizeof(T));
+        UNROLLED_FOR (int byte = 0; byte < 64 * int(sizeof(T)); byte += 128)
+            prefetch_to_cache(args.other.data + int64_t(first_row + threadIdx.x / 2) * args.other.row_bytes +
+                              (first_col + half) * sizeof(T) + byte);
     block.run([](const auto &) {},
               [&](int row, int col) {
                   return args.row_scales[min(first_row + row, args.rows - 1)] *
@@ -112,6 +154,10 @@ __global__ void __launch_bounds__(BLOCK_THREADS, SIZE == TILE_SMALL && sizeof(T)
               });
     stamp(args.run, 3);
     if (SIZE == TILE_HUGE) load_bias();
+    if constexpr (Block::BY_WARPGROUPS)
+        if (is_plain<T>(args) && first_row + HUGE_TILE <= args.rows && first_col + HUGE_TILE <= args.cols &&
+            finish_usual_tile<T, TRANSPOSED>(args, block, first_row, first_col, bias))
+            return stamp(args.run, 4);
 #pragma unroll 1
     for (int first = threadIdx.x / GROUPS; exists(first); first += AT_ONCE * ROW_STEP) {
         Reals<T, N> others[AT_ONCE] = {};

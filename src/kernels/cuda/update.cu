@@ -42,19 +42,21 @@ __global__ void __launch_bounds__(BLOCK_THREADS) collect_kernel(const __grid_con
 
 template <class T, class E = Real<T>>
 __global__ void __launch_bounds__(BLOCK_THREADS) squares_kernel(const __grid_constant__ squares_args args) {
-    constexpr int AT_ONCE = 4;
+    constexpr int AT_ONCE = 8;
     begin_kernel(args.run);
-    int pieces = args.piece_ends[args.job_count - 1];
+    int pieces = args.piece_ends[args.job_count - 1], share = (pieces + SQUARE_PARTS - 1) / SQUARE_PARTS;
+    int piece = blockIdx.x * share, end = min(piece + share, pieces);
+    JobBlock own = search_job(args.piece_ends, args.job_count, piece);
+    squares_job job = args.jobs[own.job];
     double sum = 0;
     wait_for_previous(args.run);
 #pragma unroll 1
-    for (int first = blockIdx.x; first < pieces; first += AT_ONCE * SQUARE_PARTS) {
+    while (piece < end) {
         Vector<E, 4> values[AT_ONCE] = {};
-        UNROLLED_FOR (int i = 0; i < AT_ONCE; i++) {
-            JobBlock own = search_job(args.piece_ends, args.job_count, first + i * SQUARE_PARTS);
-            int64_t quad = int64_t(own.block) * BLOCK_THREADS + threadIdx.x;
-            if (quad < args.jobs[own.job].quads)
-                values[i] = load<E, 4>(args.jobs[own.job].gradient + quad * 4 * sizeof(E));
+        UNROLLED_FOR (int i = 0; i < AT_ONCE; i++, piece++, own.block++) {
+            if (piece < end && own.block * BLOCK_THREADS >= job.quads) job = args.jobs[++own.job], own.block = 0;
+            if (int quad = own.block * BLOCK_THREADS + threadIdx.x; piece < end && quad < job.quads)
+                values[i] = load<E, 4>(job.gradient + int64_t(quad) * 4 * sizeof(E));
         }
         UNROLLED_FOR (int i = 0; i < AT_ONCE * 4; i++) sum += double(values[i / 4][i % 4]) * values[i / 4][i % 4];
     }

@@ -65,15 +65,16 @@ template <int COUNT> DEVICE void discard(float *sums) {
         else                                     \
             FORM(bf16, width, __VA_ARGS__);      \
     }
-#define IN_ANY_WIDTH(FORM)                                                                                 \
-    IN_EITHER_TYPE(FORM, 8, "%0,%1,%2,%3", 4, 5, 6, 7, 8, 9, 10, FOUR(sums, 0))                            \
-    IN_EITHER_TYPE(FORM, 32, FIRST_16, 16, 17, 18, 19, 20, 21, 22, SIXTEEN(sums, 0))                       \
-    IN_EITHER_TYPE(FORM, 64, FIRST_32, 32, 33, 34, 35, 36, 37, 38, THIRTY_TWO(sums, 0))                    \
-    IN_EITHER_TYPE(FORM, 72, FIRST_32 ",%32,%33,%34,%35", 36, 37, 38, 39, 40, 41, 42, THIRTY_TWO(sums, 0), \
-                   FOUR(sums, 32))                                                                         \
-    IN_EITHER_TYPE(FORM, 128, FIRST_32 "," NEXT_32, 64, 65, 66, 67, 68, 69, 70, THIRTY_TWO(sums, 0),       \
-                   THIRTY_TWO(sums, 32))                                                                   \
-    IN_EITHER_TYPE(FORM, 136, FIRST_32 "," NEXT_32 ",%64,%65,%66,%67", 68, 69, 70, 71, 72, 73, 74,         \
+#define IN_ANY_WIDTH(FORM)                                                                                      \
+    IN_EITHER_TYPE(FORM, 8, "%0,%1,%2,%3", 4, 5, 6, 7, 8, 9, 10, FOUR(sums, 0))                                 \
+    IN_EITHER_TYPE(FORM, 16, "%0,%1,%2,%3,%4,%5,%6,%7", 8, 9, 10, 11, 12, 13, 14, FOUR(sums, 0), FOUR(sums, 4)) \
+    IN_EITHER_TYPE(FORM, 32, FIRST_16, 16, 17, 18, 19, 20, 21, 22, SIXTEEN(sums, 0))                            \
+    IN_EITHER_TYPE(FORM, 64, FIRST_32, 32, 33, 34, 35, 36, 37, 38, THIRTY_TWO(sums, 0))                         \
+    IN_EITHER_TYPE(FORM, 72, FIRST_32 ",%32,%33,%34,%35", 36, 37, 38, 39, 40, 41, 42, THIRTY_TWO(sums, 0),      \
+                   FOUR(sums, 32))                                                                              \
+    IN_EITHER_TYPE(FORM, 128, FIRST_32 "," NEXT_32, 64, 65, 66, 67, 68, 69, 70, THIRTY_TWO(sums, 0),            \
+                   THIRTY_TWO(sums, 32))                                                                        \
+    IN_EITHER_TYPE(FORM, 136, FIRST_32 "," NEXT_32 ",%64,%65,%66,%67", 68, 69, 70, 71, 72, 73, 74,              \
                    THIRTY_TWO(sums, 0), THIRTY_TWO(sums, 32), FOUR(sums, 64))
 
 // 64 rows by WIDTH columns, over the 16 values from k on.
@@ -118,6 +119,15 @@ DEVICE void copy_box(char *to, const void *map, int row, int byte, uint64_t *gat
         "l"(map), "r"(byte), "r"(row), "r"(shared_address(gate))
         : "memory");
 }
+
+// From shared memory, in the background. A thread has to wait for its own before it ends.
+DEVICE void send_row(char *to, const char *from, int bytes) {
+    WARPGROUP_ASM("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(shared_address(from)),
+                  "r"(bytes)
+                  : "memory");
+}
+
+DEVICE void wait_for_rows() { WARPGROUP_ASM("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 DEVICE void prefetch_map(const void *map) { WARPGROUP_ASM("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
 
@@ -214,6 +224,12 @@ template <int COUNT> DEVICE void finish_sums(float *sums) {
 // The reverse of load_matrices.
 DEVICE void store_matrices(char *row, const Fragment &f) {
     WARPGROUP_ASM("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(row)),
+                  "r"(f.word[0]), "r"(f.word[1]), "r"(f.word[2]), "r"(f.word[3])
+                  : "memory");
+}
+
+DEVICE void store_transposed_matrices(char *row, const Fragment &f) {
+    WARPGROUP_ASM("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(row)),
                   "r"(f.word[0]), "r"(f.word[1]), "r"(f.word[2]), "r"(f.word[3])
                   : "memory");
 }

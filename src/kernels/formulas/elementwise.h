@@ -17,16 +17,34 @@ FORMULA real swish_slope(real x) {
     return s * (R(1) + x * (R(1) - s));
 }
 
+/* The gate of a GELU. Results in bfloat16 lose more than the GPU's own tanh does, which is one instruction. */
+#if defined(__CUDACC__) && defined(WICK_NARROW_IS_bf16)
+FORMULA real gate_at(real half_odds) {
+    float turned;
+    asm("tanh.approx.f32 %0, %1;" : "=f"(turned) : "f"(float(half_odds)));
+    return R(0.5) + R(0.5) * turned;
+}
+
+/* A fit within 1e-4. */
+FORMULA real normal_cdf(real x) {
+    real square = fmin(x * x, R(50));
+    return gate_at(x * (R(0.7975078) + square * (R(0.0370056) - R(0.0003515) * square)));
+}
+#else
+/* (1 + tanh(u)) / 2 is logistic(2u), which takes one exponential. */
+FORMULA real gate_at(real half_odds) { return logistic(R(2) * half_odds); }
 FORMULA real normal_cdf(real x) { return R(0.5) * (R(1) + QUICK(erf, x * R(0.70710678118654752440))); }
+#endif
 
 FORMULA real gelu_slope(real x) { return normal_cdf(x) + x * QUICK(exp, R(-0.5) * x * x) * R(0.39894228040143267794); }
 
-/* (1 + tanh(u)) / 2 is logistic(2u), which takes one exponential. */
-FORMULA real gelu_tanh_gate(real x) { return logistic(R(1.5957691216057307118) * x * (R(1) + R(0.044715) * x * x)); }
+#define GELU_FACTOR 0.79788456080286535588
+
+FORMULA real gelu_tanh_gate(real x) { return gate_at(x * (R(GELU_FACTOR) + R(GELU_FACTOR * 0.044715) * (x * x))); }
 
 FORMULA real gelu_tanh_slope(real x) {
     real gate = gelu_tanh_gate(x);
-    return gate + x * gate * (R(1) - gate) * R(1.5957691216057307118) * (R(1) + R(3 * 0.044715) * x * x);
+    return gate + x * (gate - gate * gate) * (R(2 * GELU_FACTOR) + R(6 * GELU_FACTOR * 0.044715) * (x * x));
 }
 
 /* A sine's angle is in half turns, which need no long division to be brought into range. */

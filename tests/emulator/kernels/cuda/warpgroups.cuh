@@ -74,6 +74,8 @@ void multiply_fragment(float *sums, const Fragment &a, const char *b, int k, boo
 }
 
 inline void expect_boxes(uint64_t *gate, int bytes) { emulate_arrival(gate, 1, bytes); }
+inline void send_row(char *to, const char *from, int bytes) { memcpy(to, from, bytes); }
+inline void wait_for_rows() {}
 inline void prefetch_map(const void *) {}
 
 inline void copy_box(char *to, const void *map, int first_row, int first_byte, uint64_t *gate) {
@@ -117,6 +119,13 @@ inline void store_matrices(char *row, const Fragment &f) {
     const lane_words *lanes = emulate_exchange(&f, sizeof f);
     for (int i = 0; i < 4; i++)
         reinterpret_cast<uint32_t *>(row)[i] = lanes[threadIdx.x % 8 * 4 + i][threadIdx.x % 32 / 8];
+}
+
+inline void store_transposed_matrices(char *row, const Fragment &f) {
+    const lane_words *lanes = emulate_exchange(&f, sizeof f);
+    for (int i = 0; i < 8; i++)
+        reinterpret_cast<uint16_t *>(row)[i] =
+            lanes[i * 4 + threadIdx.x % 8 / 2][threadIdx.x % 32 / 8] >> threadIdx.x % 2 * 16;
 }
 
 inline uint32_t pack_with_relu(float first, float second) {
