@@ -17,6 +17,8 @@ bool can_be_row_pass(const program *p, const op *o, const target *t) {
     const value *in = value_of(p, x);
     if (!t->fuse || !target_is_gpu(t) || !is_plain(p, x, t)) return false;
     if (o->kind == OP_MAP) return is_plain(p, o->in[1], t) && is_plain(p, o->out[0], t);
+    if (o->kind == OP_HEAD_DOTS) /* a warp holds a head */
+        return is_plain(p, o->in[1], t) && o->index % 8 == 0 && o->index * wick_type_size(t->narrow) <= 32 * 16;
     if (in->rows * in->cols < (int64_t)LARGE_VALUES * t->processors) return false;
     if (o->kind == OP_ALONG_ROWS) return reduces(o);
     if (value_row_bytes(in) > MAX_PASS_ROW_BYTES) return false;

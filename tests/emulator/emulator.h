@@ -42,8 +42,8 @@ typedef uint32_t lane_words[EXCHANGE_WORDS];
 /* Waits for the warp, and returns what each of its lanes passed. */
 const lane_words *emulate_exchange(const void *mine, size_t bytes);
 
-/* A copy happens only when it is waited for. */
-void emulate_copy(char *to, const char *from, int bytes);
+/* A copy happens only when it is waited for. It is filled up to `size` with zeros. */
+void emulate_copy(char *to, const char *from, int bytes, int size);
 void emulate_commit(void);
 void emulate_wait(int still_pending);
 

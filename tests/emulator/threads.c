@@ -18,7 +18,7 @@ typedef struct {
 typedef struct {
     char *to;
     const char *from;
-    int bytes, group;
+    int bytes, size, group;
 } pending_copy;
 
 typedef struct gate {
@@ -96,12 +96,12 @@ const lane_words *emulate_exchange(const void *mine, size_t bytes) {
     return round;
 }
 
-void emulate_copy(char *to, const char *from, int bytes) {
+void emulate_copy(char *to, const char *from, int bytes, int size) {
     thread *t = &threads[threadIdx.x];
-    emulate_check(((uintptr_t)to | (uintptr_t)from) % 16 == 0 && bytes >= 0 && bytes <= 16, "a copy is misaligned");
+    emulate_check(((uintptr_t)to | (uintptr_t)from) % (size_t)size == 0 && bytes >= 0 && bytes <= size, "a copy is misaligned");
     emulate_check(t->copy_count < MAX_COPIES, "too many copies are pending");
-    memset(to, 0xff, 16);
-    t->copies[t->copy_count++] = (pending_copy){to, from, bytes, t->groups};
+    memset(to, 0xff, (size_t)size);
+    t->copies[t->copy_count++] = (pending_copy){to, from, bytes, size, t->groups};
 }
 
 void emulate_commit(void) { threads[threadIdx.x].groups++; }
@@ -111,7 +111,7 @@ void emulate_wait(int still_pending) {
     int kept = 0;
     for (const pending_copy *c = t->copies; c < t->copies + t->copy_count; c++) {
         if (c->group < t->groups - still_pending)
-            memcpy(memset(c->to, 0, 16), c->from, (size_t)c->bytes);
+            memcpy(memset(c->to, 0, (size_t)c->size), c->from, (size_t)c->bytes);
         else
             t->copies[kept++] = *c;
     }

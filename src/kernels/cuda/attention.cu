@@ -7,19 +7,6 @@ template <class E, class Combine> DEVICE E across_quad(E value, Combine combine)
     return combine(value, __shfl_xor_sync(~0u, value, 2));
 }
 
-// Calls start(stage, index) one tile ahead of use(stage, index). The block's own rows must be on their way.
-template <class Tiles, class Start, class Use>
-DEVICE void for_stages(const Tiles &tiles, int count, Start start, Use use) {
-#pragma unroll 1
-    for (int index = -1; index < count; index++) {
-        if (index + 1 < count) start(tiles.stage(~index & 1), index + 1);
-        commit_copies();
-        if (index >= 0) use(tiles.stage(index & 1), index);
-        wait_for_copies<0>();
-        __syncthreads();
-    }
-}
-
 // A lane has two rows. Its terms are about each row's largest score so far, to the base 2.
 template <class T, int SIZE> struct RunningSoftmax {
     using E = Real<T>;
@@ -48,59 +35,45 @@ template <class T, int SIZE> struct RunningSoftmax {
     }
 };
 
-template <class T, int SIZE> constexpr int FORWARD_BLOCKS = sizeof(T) == 8 ? 1 : SIZE <= 64 && sizeof(T) == 2 ? 4 : 2;
-
-template <class T, int SIZE>
-__global__ void __launch_bounds__(32 * MAX_ATTENTION_WARPS, (FORWARD_BLOCKS<T, SIZE>))
-    attention_kernel(const __grid_constant__ attention_args args) {
+template <class Form> DEVICE void attend(const attention_args &args) {
+    using T = typename Form::T;
     using E = Real<T>;
-    using Tiles = HeadTiles<T, SIZE>;
-    using Lane = typename Tiles::Sums;
+    constexpr int ACROSS = Form::TILE / 16;
     begin_kernel(args.run);
     const attention_form &form = args.form;
-    int all_heads = quotient(blockIdx.x, args.query_tiles), sample = quotient(all_heads, form.heads),
-        head = all_heads - sample * form.heads;
+    RankedBlock block = rank_block(args, form.samples * form.heads, args.tiles);
+    int sample = quotient(block.head, form.heads), head = block.head - sample * form.heads;
     int key_head = quotient(head * form.key_heads, form.heads);
-    const Tiles tiles{args, sample};
-    // The last queries see the most keys, so they start first.
-    int first = ((all_heads + 1) * args.query_tiles - 1 - blockIdx.x) * tiles.own_count,
-        query = first + tiles.warp * 16;
+    const HeadTiles<Form> tiles{args, sample};
+    int first = (args.tiles - 1 - block.rank) * tiles.own_count, query = first + tiles.warp * 16;
     E scale = scalar_of<E>(args.scalar, 0) * E(LOG2_E);
-    RunningSoftmax<T, SIZE> softmax;
+    RunningSoftmax<T, Form::SIZE> softmax;
     wait_for_previous(args.run);
     tiles.copy_queries(tiles.own(0), args.queries, head, first, tiles.own_count);
-    int length = tiles.length(), end = visible_keys(&form, length, first + tiles.own_count - 1);
-    for_stages(
-        tiles, (end + Tiles::TILE - 1) / Tiles::TILE,
-        [&](char *stage, int index) {
-            tiles.copy_keys(stage, stage + Tiles::TILE_BYTES, key_head, index * Tiles::TILE, Tiles::TILE, end);
-        },
-        [&](const char *stage, int index) {
-            int key = index * Tiles::TILE, seen = visible_keys(&form, length, query + 15) - key;
+    int length = tiles.length();
+    tiles.for_keys(key_head, visible_keys(&form, length, first + tiles.own_count - 1), [&](int stage, int key, auto refill) {
+        int seen = visible_keys(&form, length, query + 15) - key;
+        if (!Form::IN_PANELS) {
+            refill();
             if (seen <= 0 || query >= form.queries) return;
-            auto scores = tiles.template scores<Tiles::TILE / 16>(0, stage);
-            if (key + Tiles::TILE > visible_keys(&form, length, query))
-                scores.for_tiles([&](int, int n, auto &tile) {
-                    UNROLLED_FOR (int i = 0; i < 8; i++)
-                        if (key + n * 16 + Lane::col_of(i) >= visible_keys(&form, length, query + Lane::row_of(i)))
-                            tile[i] = -INFINITY;
-                });
-            softmax.turn_into_terms(scores, scale);
-            scores.for_tiles([&](int, int n, auto &tile) {
-                if (n * 16 >= seen) return;
-                if (args.rate > 0) {
-                    random_bits bits = tiles.draw(head, query, key + n * 16);
-                    UNROLLED_FOR (int i = 0; i < 8; i++) tile[i] = survives(bits, i, args.rate) ? tile[i] : 0;
-                }
-                tiles.add_weighted(softmax.sums, tile, stage + Tiles::TILE_BYTES + n * 16 * Tiles::ROW_BYTES);
-            });
-        });
+        }
+        WarpProduct<T, 1, ACROSS> scores;
+        tiles.start_scores(scores, 0, tiles.stage(stage));
+        if (Form::IN_PANELS) refill();
+        Survivors kept = tiles.template draw<false, ACROSS>(head, query, key);
+        Form::template finish<0>(scores);
+        tiles.template mask<false>(scores, length, query, key);
+        softmax.turn_into_terms(scores, scale);
+        if (tiles.least_kept) kept.drop_from(scores);
+        tiles.start_sums(softmax.sums, scores, tiles.stage(stage, 1), seen);
+        Form::template finish<0>(softmax.sums);
+    });
     stamp(args.run, 3);
     E factors[2];
     UNROLLED_FOR (int i = 0; i < 2; i++) {
         E total = length < 0 ? E(NAN) : across_quad(softmax.totals[i], [](E a, E b) { return a + b; });
         factors[i] = total == 0 ? 0 : scalar_of<E>(args.scalar, 1) / total;
-        if (int own = query + Lane::row_of(2 * i); own < form.queries && lane_index() % 4 == 0)
+        if (int own = query + Form::Sums::row_of(2 * i); own < form.queries && lane_index() % 4 == 0)
             reinterpret_cast<E *>(args.totals.data + int64_t(tiles.query_row(own)) * args.totals.row_bytes)[head] =
                 total == 0 ? E(INFINITY) : softmax.peaks[i] * scale + log2(total);
     }
@@ -109,81 +82,72 @@ __global__ void __launch_bounds__(32 * MAX_ATTENTION_WARPS, (FORWARD_BLOCKS<T, S
 }
 
 // One block backwards. With KEYS its own rows are keys and values, and the others queries and their gradients.
-template <class T, int SIZE, bool KEYS> struct AttentionSlopes {
+template <class Form, bool KEYS> struct AttentionSlopes {
+    using T = typename Form::T;
     using E = Real<T>;
-    using Tiles = HeadTiles<T, SIZE>;
-    using Lane = typename Tiles::Sums;
-    static constexpr int ACROSS = Tiles::TILE > 16 && sizeof(T) == 2 ? 2 : 1, IN_PIECE = 16 / sizeof(E);
+    using Sums = typename Form::Sums;
+    static constexpr int TILE = Form::TILE, STEP = Form::STEP, ACROSS = STEP / 16;
 
     const attention_args &args;
-    const Tiles &tiles;
+    const HeadTiles<Form> &tiles;
     int first, length;
     int own = first + tiles.warp * 16;
     E totals[2], dots[2]; // of a query's own rows
-    Lane sums, value_sums;
+    Sums sums, value_sums;
 
-    DEVICE const char *statistic(const place &from, int query, int col) const {
+    DEVICE const char *statistic(const place &from, int query, int head) const {
         return from.data + int64_t(tiles.query_row(min(query, args.form.queries - 1))) * from.row_bytes +
-               col * sizeof(E);
+               head * sizeof(E);
     }
 
-    // A bit for each of this lane's values in the ACROSS squares.
-    DEVICE uint32_t survivors(int head, int other) const {
-        uint32_t drawn = 0;
-        UNROLLED_FOR (int n = 0; n < ACROSS; n++) {
-            random_bits bits = KEYS ? tiles.draw(head, other + n * 16, own) : tiles.draw(head, own, other + n * 16);
-            UNROLLED_FOR (int i = 0; i < 8; i++) drawn |= uint32_t(survives(bits, i, args.rate)) << (n * 8 + i);
-        }
-        return KEYS ? transposed_bits(drawn) : drawn;
-    }
-
-    // In a transposed square, a lane's even and odd values were drawn by two others.
-    static DEVICE uint32_t transposed_bits(uint32_t drawn) {
-        uint32_t halves[2];
-        UNROLLED_FOR (int odd = 0; odd < 2; odd++)
-            halves[odd] =
-                __shfl_sync(~0u, drawn, (lane_index() % 4 * 2 + odd) * 4 + lane_index() / 8) >> lane_index() / 4 % 2 &
-                0x5555;
-        drawn = halves[0] | halves[1] << 1;
-        return (drawn & 0xc3c3) | (drawn & 0x0c0c) << 2 | (drawn & 0x3030) >> 2;
-    }
-
-    DEVICE void add_step(const char *stage, int within, int other, int head) {
-        const attention_form &form = args.form;
-        int query = KEYS ? other : own, key = KEYS ? own : other;
-        if (query >= form.queries || key >= visible_keys(&form, length, query + (KEYS ? ACROSS * 16 : 16) - 1)) return;
-        const char *rows = stage + within * Tiles::ROW_BYTES, *second_rows = rows + Tiles::TILE_BYTES;
-        const E *statistics =
-            reinterpret_cast<const E *>(stage + 2 * Tiles::TILE_BYTES + within * 32) + head % IN_PIECE;
-        auto weights = tiles.template scores<ACROSS>(0, rows), slopes = tiles.template scores<ACROSS>(1, second_rows);
-        if (key + (KEYS ? 16 : ACROSS * 16) > visible_keys(&form, length, query))
-            weights.for_tiles([&](int, int n, auto &tile) {
-                UNROLLED_FOR (int i = 0; i < 8; i++) {
-                    int row = own + Lane::row_of(i), col = other + n * 16 + Lane::col_of(i);
-                    if ((KEYS ? row : col) >= visible_keys(&form, length, KEYS ? col : row)) tile[i] = -INFINITY;
-                }
-            });
-        uint32_t kept = args.rate > 0 ? survivors(head, other) : ~0u;
-        E scale = scalar_of<E>(args.scalar, 0) * E(LOG2_E);
-        weights.for_tiles([&](int, int n, auto &tile) {
-            Reals<T, 8> &slope = slopes.sums[0][n];
-            UNROLLED_FOR (int i = 0; i < 8; i++) {
-                const E *theirs = statistics + (n * 16 + Lane::col_of(i)) * 2 * IN_PIECE;
-                E probability = exp2(tile[i] * scale - (KEYS ? theirs[0] : totals[i / 2 % 2])),
-                  factor = kept >> (n * 8 + i) & 1 ? scalar_of<E>(args.scalar, 1) : 0;
-                slope[i] = score_slope(probability, slope[i], factor, KEYS ? theirs[IN_PIECE] : dots[i / 2 % 2]);
-                tile[i] = probability * factor;
+    template <class Work> DEVICE void add_step(int stage, int within, int other, int head, Work meanwhile) {
+        const char *rows = tiles.stage(stage) + within * Form::ROW_BYTES,
+                   *second_rows = tiles.stage(stage, 1) + within * Form::ROW_BYTES;
+        const char *statistics = tiles.statistics(stage) + (within + Sums::col_of(0)) * 2 * sizeof(E);
+        // Calls visit(square, value, the total or dot of its query).
+        auto for_values = [&](bool takes_dots, auto visit) {
+            UNROLLED_FOR (int pair = 0; pair < ACROSS * 2; pair++) {
+                Vector<E, 2> theirs = {};
+                if (KEYS) theirs = load<E, 2>(statistics + (pair * 16 + takes_dots * 2) * sizeof(E));
+                UNROLLED_FOR (int i = 0; i < 4; i++)
+                    visit(pair / 2, pair % 2 * 4 + i, KEYS ? theirs[i % 2] : takes_dots ? dots[i / 2] : totals[i / 2]);
             }
+        };
+        WarpProduct<T, 1, ACROSS> weights, slopes;
+        tiles.start_scores(weights, 0, rows);
+        tiles.start_scores(slopes, 1, second_rows);
+        meanwhile();
+        Survivors kept = tiles.template draw<KEYS, ACROSS>(head, own, other);
+        Form::template finish<1>(weights);
+        tiles.template mask<KEYS>(weights, length, own, other);
+        E scale = scalar_of<E>(args.scalar, 0) * E(LOG2_E);
+        for_values(false, [&](int n, int i, E total) { weights.sums[0][n][i] = exp2(weights.sums[0][n][i] * scale - total); });
+        Form::template finish<0>(slopes);
+        if (tiles.least_kept) kept.drop_from(slopes);
+        for_values(true, [&](int n, int i, E dot) {
+            E &slope = slopes.sums[0][n][i];
+            slope = score_slope(weights.sums[0][n][i], slope, scalar_of<E>(args.scalar, 1), dot);
         });
-        weights.for_tiles([&](int, int n, auto &tile) {
-            tiles.add_weighted(sums, slopes.sums[0][n], rows + n * 16 * Tiles::ROW_BYTES);
-            if (KEYS) tiles.add_weighted(value_sums, tile, second_rows + n * 16 * Tiles::ROW_BYTES);
-        });
+        tiles.start_sums(sums, slopes, rows);
+        if (KEYS) {
+            if (tiles.least_kept) kept.drop_from(weights);
+            tiles.start_sums(value_sums, weights, second_rows);
+            Form::template finish<0>(value_sums);
+        }
+        Form::template finish<0>(sums);
     }
 
-    DEVICE void add_tile(const char *stage, int other, int head) {
+    template <class Work> DEVICE void add_tile(int stage, int start, int head, Work refill) {
+        if constexpr (Form::IN_PANELS) {
+            add_step(stage, 0, start, head, refill);
+        } else {
+            refill();
 #pragma unroll 1
-        for (int within = 0; within < Tiles::TILE; within += ACROSS * 16) add_step(stage, within, other + within, head);
+            for (int other = start; other < start + TILE; other += STEP)
+                if (int query = KEYS ? other : own, key = KEYS ? own : other;
+                    query < args.form.queries && key < visible_keys(&args.form, length, query + (KEYS ? STEP : 16) - 1))
+                    add_step(stage, other - start, other, head, [] {});
+        }
     }
 
     DEVICE void run_queries(int head, int key_head) {
@@ -191,83 +155,90 @@ template <class T, int SIZE, bool KEYS> struct AttentionSlopes {
         tiles.copy_queries(tiles.own(0), args.queries, head, first, tiles.own_count);
         tiles.copy_queries(tiles.own(1), args.gradient, head, first, tiles.own_count);
         UNROLLED_FOR (int i = 0; i < 2; i++) {
-            totals[i] = *reinterpret_cast<const E *>(statistic(args.totals, own + Lane::row_of(2 * i), head));
-            dots[i] = *reinterpret_cast<const E *>(statistic(args.dots, own + Lane::row_of(2 * i), head));
+            totals[i] = *reinterpret_cast<const E *>(statistic(args.totals, own + Sums::row_of(2 * i), head));
+            dots[i] = *reinterpret_cast<const E *>(statistic(args.dots, own + Sums::row_of(2 * i), head));
         }
-        int end = visible_keys(&form, length, first + tiles.own_count - 1);
-        for_stages(
-            tiles, (end + Tiles::TILE - 1) / Tiles::TILE,
-            [&](char *stage, int index) {
-                tiles.copy_keys(stage, stage + Tiles::TILE_BYTES, key_head, index * Tiles::TILE, Tiles::TILE, end);
-            },
-            [&](const char *stage, int index) { add_tile(stage, index * Tiles::TILE, head); });
+        tiles.for_keys(key_head, visible_keys(&form, length, first + tiles.own_count - 1),
+                       [&](int stage, int key, auto refill) { add_tile(stage, key, head, refill); });
         E scale = length < 0 ? E(NAN) : scalar_of<E>(args.scalar, 0), factors[2] = {scale, scale};
         tiles.write(args.out, tiles.query_row(own), head * form.size, form.queries - own, sums, factors, 0);
     }
 
-    DEVICE void run_keys(int key_head) {
+    // Each pair of queries has its totals, and then its dots.
+    DEVICE void copy_statistics(char *to, int first_query, int head) const {
+        for (int i = threadIdx.x; i < 2 * TILE; i += tiles.own_count * 2) {
+            int query = first_query + i / 4 * 2 + i % 2;
+            copy_or_clear<sizeof(E)>(to + i * sizeof(E), statistic(i & 2 ? args.dots : args.totals, query, head),
+                                     query < args.form.queries);
+            if (Form::IN_PANELS) break;
+        }
+    }
+
+    DEVICE void run_keys(int key_head, int group) {
         const attention_form &form = args.form;
         tiles.copy_keys(tiles.own(0), tiles.own(1), key_head, first, tiles.own_count, length);
-        int group = quotient(form.heads, form.key_heads), start = form.is_causal ? first : 0;
-        int count = first < length ? max(form.queries - start + Tiles::TILE - 1, 0) / Tiles::TILE : 0;
-        auto at_tile = [&](int index, auto visit) {
-            int member = group > 1 ? quotient(index, count) : 0;
-            visit(start + (index - member * count) * Tiles::TILE, key_head * group + member);
+        int start = form.is_causal ? first : 0;
+        int count = first < length ? max(form.queries - start + TILE - 1, 0) / TILE : 0;
+        struct {
+            int query, head;
+        } filled{start, key_head * group}, used = filled;
+        auto advance = [&](auto &at) {
+            if ((at.query += TILE) >= form.queries) at.query = start, at.head++;
         };
-        for_stages(
-            tiles, group * count,
-            [&](char *stage, int index) {
-                at_tile(index, [&](int query, int head) {
-                    tiles.copy_queries(stage, args.queries, head, query, Tiles::TILE);
-                    tiles.copy_queries(stage + Tiles::TILE_BYTES, args.gradient, head, query, Tiles::TILE);
-                    for (int i = threadIdx.x; i < 2 * Tiles::TILE; i += blockDim.x)
-                        copy_async(stage + 2 * Tiles::TILE_BYTES + i * 16,
-                                   statistic(i % 2 ? args.dots : args.totals, query + i / 2, head & -IN_PIECE),
-                                   query + i / 2 < form.queries ? 16 : 0);
-                });
+        tiles.for_stages(
+            group * count,
+            [&](int stage) {
+                tiles.copy_queries(tiles.stage(stage), args.queries, filled.head, filled.query, TILE);
+                tiles.copy_queries(tiles.stage(stage, 1), args.gradient, filled.head, filled.query, TILE);
+                copy_statistics(tiles.statistics(stage), filled.query, filled.head);
+                advance(filled);
             },
-            [&](const char *stage, int index) {
-                at_tile(index, [&](int query, int head) { add_tile(stage, query, head); });
+            [&](int stage, auto refill) {
+                add_tile(stage, used.query, used.head, refill);
+                advance(used);
             });
-        E scale = scalar_of<E>(args.scalar, 0), factors[2][2] = {{scale, scale}, {1, 1}};
-        tiles.write(args.key_out, tiles.key_row(own), tiles.key_col(key_head, false), form.keys - own, sums, factors[0],
-                    0);
-        tiles.write(args.key_out, tiles.key_row(own), tiles.key_col(key_head, true), form.keys - own, value_sums,
-                    factors[1], 1);
+        UNROLLED_FOR (int i = 0; i < 2; i++) {
+            E factors[2] = {scalar_of<E>(args.scalar, i), scalar_of<E>(args.scalar, i)};
+            tiles.write(args.key_out, tiles.key_row(own), tiles.key_col(key_head, i), form.keys - own,
+                        i ? value_sums : sums, factors, i);
+        }
     }
 };
 
-template <class T, int SIZE>
-constexpr int BACKWARD_BLOCKS = sizeof(T) == 2 && SIZE <= 64 ? (SIZE == 32 ? 4 : 3)
-                                : sizeof(T) < 8              ? 2
-                                                             : 1;
-
-template <class T, int SIZE>
-__global__ void __launch_bounds__(32 * MAX_ATTENTION_WARPS, (BACKWARD_BLOCKS<T, SIZE>))
-    attention_slope_kernel(const __grid_constant__ attention_args args) {
+// For each length there is a block of keys, and one of queries for each head that shares them.
+template <class Form> DEVICE void attend_backwards(const attention_args &args) {
     begin_kernel(args.run);
     const attention_form &form = args.form;
-    // The blocks that read the same keys follow one another, the longest first.
-    int group = quotient(form.heads, form.key_heads), together = args.key_tiles + group * args.query_tiles;
-    int all_heads = quotient(blockIdx.x, together), index = blockIdx.x - all_heads * together;
-    int sample = quotient(all_heads, form.key_heads), key_head = all_heads - sample * form.key_heads;
-    const HeadTiles<T, SIZE> tiles{args, sample};
+    int group = quotient(form.heads, form.key_heads);
+    RankedBlock block = rank_block(args, form.samples * form.key_heads, args.tiles * (1 + group));
+    int sample = quotient(block.head, form.key_heads), key_head = block.head - sample * form.key_heads;
+    int tile = quotient(block.rank, 1 + group), member = block.rank - tile * (1 + group) - 1;
+    const HeadTiles<Form> tiles{args, sample};
+    int first = (member < 0 ? tile : args.tiles - 1 - tile) * tiles.own_count;
     wait_for_previous(args.run);
-    if (index < args.key_tiles) {
-        AttentionSlopes<T, SIZE, true>{args, tiles, index * tiles.own_count, tiles.length()}.run_keys(key_head);
-    } else {
-        int tile = quotient(together - 1 - index, group), member = together - 1 - index - tile * group;
-        AttentionSlopes<T, SIZE, false>{args, tiles, tile * tiles.own_count, tiles.length()}.run_queries(
-            key_head * group + member, key_head);
-    }
+    if (first >= (member < 0 ? form.keys : form.queries)) return;
+    if (member < 0)
+        AttentionSlopes<Form, true>{args, tiles, first, tiles.length()}.run_keys(key_head, group);
+    else
+        AttentionSlopes<Form, false>{args, tiles, first, tiles.length()}.run_queries(key_head * group + member, key_head);
     stamp(args.run, 3);
 }
 
-kernel_choice CHOOSER(attention)(int size, bool backwards, int warps) {
-    return for_head_size(size, [&](auto type, auto padded) {
-        using T = decltype(type);
-        constexpr int SIZE = decltype(padded)::value;
-        return choose(backwards ? attention_slope_kernel<T, SIZE> : attention_kernel<T, SIZE>,
-                      HeadTiles<T, SIZE>::shared_bytes(backwards, warps));
+template <class Form, bool BACKWARDS>
+__global__ void __launch_bounds__(32 * MAX_ATTENTION_WARPS, BACKWARDS ? Form::BACKWARD_BLOCKS : Form::FORWARD_BLOCKS)
+    attention_kernel(const __grid_constant__ attention_args args) {
+    if constexpr (HAS_WARPGROUPS || !Form::IN_PANELS) {
+        if constexpr (BACKWARDS)
+            attend_backwards<Form>(args);
+        else
+            attend<Form>(args);
+    }
+}
+
+kernel_choice CHOOSER(attention)(const attention_shape *shape) {
+    return with_form<Narrow>(*shape, [&](auto form) {
+        using Form = decltype(form);
+        return choose(shape->backwards ? attention_kernel<Form, true> : attention_kernel<Form, false>,
+                      HeadTiles<Form>::shared_bytes(shape->backwards, shape->warps));
     });
 }

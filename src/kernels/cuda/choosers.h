@@ -40,7 +40,7 @@ enum { WARPGROUP_THREADS = 128 };
     X(narrow, normalize, void)                                                   \
     X(narrow, coefficients, void)                                                \
     X(narrow, norm_pass, int cols, bool backwards)                               \
-    X(narrow, attention, int size, bool backwards, int warps)                    \
+    X(narrow, attention, const attention_shape *shape)                           \
     X(narrow, row_sums, void)
 
 #define CHOOSER_IN(narrow, name) CHOOSER_NAME(narrow, name)

@@ -64,6 +64,34 @@ __global__ void __launch_bounds__(BLOCK_THREADS, 4) fold_pass(const __grid_const
     stamp(args.run, 3);
 }
 
+// A thread has the same piece of several heads, which are counted over all rows.
+template <class T>
+__global__ void __launch_bounds__(BLOCK_THREADS, 4) head_dots_pass(const __grid_constant__ row_pass_args args) {
+    begin_kernel(args.run);
+    int size = args.variant, within = (threadIdx.x & ((1 << args.shift) - 1)) * IN_PIECE<T>;
+    uint32_t heads = args.cols, apart = BLOCK_THREADS >> args.shift;
+    uint32_t first = blockIdx.x * PASS_PIECES * apart + (threadIdx.x >> args.shift);
+    int rows[PASS_PIECES], cols[PASS_PIECES];
+    UNROLLED_FOR (int i = 0; i < PASS_PIECES; i++)
+        rows[i] = quotient(first + i * apart, heads), cols[i] = first + i * apart - rows[i] * heads;
+    Piece<T> a[PASS_PIECES] = {}, b[PASS_PIECES] = {};
+    wait_for_previous(args.run);
+    UNROLLED_FOR (int i = 0; i < PASS_PIECES; i++)
+        if (rows[i] < args.rows && within < size) {
+            a[i] = fetch<T>(args.in, rows[i], cols[i] * size + within);
+            b[i] = fetch<T>(args.other, rows[i], cols[i] * size + within);
+        }
+    UNROLLED_FOR (int i = 0; i < PASS_PIECES; i++) {
+        Reals<T, IN_PIECE<T>> left = convert<Real<T>>(a[i]), right = convert<Real<T>>(b[i]);
+        Real<T> sum = 0;
+        UNROLLED_FOR (int at = 0; at < IN_PIECE<T>; at++) sum += left[at] * right[at];
+        sum = sum_across_lanes(sum, args.shift);
+        if (rows[i] < args.rows && !within)
+            *reinterpret_cast<Real<T> *>(address_in<Real<T>>(args.out, rows[i], cols[i])) = sum;
+    }
+    stamp(args.run, 3);
+}
+
 // A row that some of a block's threads hold. Those beyond the last row repeat it, for the sake of the reductions.
 template <class T> struct HeldRow {
     using E = Real<T>;
@@ -160,6 +188,7 @@ __global__ void __launch_bounds__(BLOCK_THREADS, 4) row_pass(const __grid_consta
 kernel_choice CHOOSER(row_pass)(op_kind kind, int variant) {
     switch (kind) {
     case OP_MAP: return choose(map_pass<Narrow>);
+    case OP_HEAD_DOTS: return choose(head_dots_pass<Narrow>);
     case OP_ALONG_ROWS:
         return choose(variant == ALONG_MAX ? fold_pass<Narrow, ALONG_MAX> : fold_pass<Narrow, ALONG_SUM>);
     case OP_ALONG_COLUMNS: return choose(row_pass<Narrow, OP_ALONG_COLUMNS>);

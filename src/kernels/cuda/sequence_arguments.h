@@ -11,10 +11,17 @@ extern "C" {
 enum { MAX_ATTENTION_WARPS = 4 };
 
 typedef struct {
+    int size, warps;
+    bool backwards, in_panels; /* the second: the block may be a warpgroup */
+    bool owns_head;            /* backwards, one block finds all of a head's gradients */
+} attention_shape;
+
+typedef struct {
     run_args run;
     attention_form form;
     draw_origin draws;
-    int32_t query_tiles, key_tiles; /* the blocks for a head; forwards there are none for the keys */
+    int32_t tiles;    /* the blocks for a head's queries, and backwards as many for its keys */
+    int32_t together; /* heads whose blocks start in the order of their lengths; backwards, key heads */
     float rate;
     scalar_pair scalar; /* the scores' scale, and dropout's */
     operand_args queries, keys, gradient;
@@ -29,7 +36,7 @@ typedef struct {
     run_args run;
     place in, out;
     const int32_t *indices;
-    int32_t rows, cols, out_rows, row_sets;
+    int32_t rows, cols, out_rows, row_sets, has_early_indices;
 } row_sums_args;
 
 /* Each pointer may be NULL. */

@@ -3,22 +3,44 @@
 
 #include <math.h>
 
+/* How many heads run together: as many as keep what they read in the cache. Backwards, two kinds of blocks read it. */
+static int32_t heads_together(const attention_form *f, int64_t heads, bool backwards, const target *t) {
+    int64_t values = (2L * f->keys * f->key_heads + (1L + backwards) * f->queries * f->heads) * f->size * f->samples;
+    return (int32_t)divide_up(heads,
+                              divide_up(values * (int64_t)wick_type_size(t->narrow), (backwards ? 16 : 48) << 20));
+}
+
+/* In an early launch, blocks crowd into whichever multiprocessor is free first, and they would be the longest ones.
+ * Shared memory that they do not need keeps them apart. */
+static void spread_blocks(kernel_call *call, int waves, const target *t) {
+    int64_t together = divide_up(call->blocks, (int64_t)waves * t->processors);
+    if (t->has_warpgroups)
+        call->kernel.shared_bytes = (int)larger(call->kernel.shared_bytes, (t->shared_bytes + 1024) / (together + 1));
+}
+
 void describe_attention(const call_source *from, kernel_call *call) {
     const op *o = launch_op(from->plan, from->launch);
     const attention_form *f = &o->attention;
     bool backwards = o->kind == OP_ATTENTION_SLOPE;
+    int64_t longer = larger(f->keys, f->queries), group = backwards ? f->heads / f->key_heads : 1;
+    int64_t heads = (int64_t)f->samples * f->heads / group;
     /* Fewer warps would share the work of staging the other side among fewer threads. */
-    int warps = f->keys <= 16 && f->queries <= 16 ? 1 : f->keys <= 32 && f->queries <= 32 ? 2 : MAX_ATTENTION_WARPS;
-    for (;; warps /= 2) {
-        call->kernel = kernels_for(from->target)->attention(f->size, backwards, warps);
-        if (warps == 1 || call->kernel.shared_bytes <= from->target->shared_bytes) break;
+    attention_shape shape = {.size = f->size,
+                             .warps = longer <= 16   ? 1
+                                      : longer <= 32 ? 2
+                                                     : MAX_ATTENTION_WARPS,
+                             .backwards = backwards,
+                             .in_panels = longer > 32 && f->size % 8 == 0 && from->target->has_warpgroups};
+    for (;; shape.warps /= 2) {
+        call->kernel = kernels_for(from->target)->attention(&shape);
+        if (shape.warps == 1 || call->kernel.shared_bytes <= from->target->shared_bytes) break;
     }
-    call->threads = 32 * warps;
+    call->threads = 32 * shape.warps;
     attention_args *args = &call->args.attention;
     *args = (attention_args){.form = *f,
                              .draws = op_draws(o),
-                             .query_tiles = (int32_t)divide_up(f->queries, 16L * warps),
-                             .key_tiles = backwards ? (int32_t)divide_up(f->keys, 16L * warps) : 0,
+                             .tiles = (int32_t)divide_up(backwards ? longer : f->queries, 16L * shape.warps),
+                             .together = heads_together(f, heads, backwards, from->target),
                              .rate = (float)o->scalar[0],
                              .scalar = scalars_of(from, &(op){.scalar = {1 / sqrt(f->size), o->scalar[1]}}),
                              .queries = operand_of(from, o->in[ATTENTION_QUERIES]),
@@ -29,16 +51,15 @@ void describe_attention(const call_source *from, kernel_call *call) {
                              .out = memory_place(from, o->out[0]),
                              .key_out = memory_place(from, o->out[o->out[1] != 0]),
                              .lengths = (const int32_t *)address_of(from, o->in[ATTENTION_LENGTHS])};
-    call->blocks =
-        (int64_t)f->samples * ((int64_t)f->heads * args->query_tiles + (int64_t)f->key_heads * args->key_tiles);
+    call->blocks = heads * args->tiles * (backwards ? 1 + group : 1);
+    spread_blocks(call, f->is_causal && args->tiles >= 4 ? 2 : 1, from->target);
 }
 
 void describe_row_sums(const call_source *from, kernel_call *call) {
     const op *o = launch_op(from->plan, from->launch);
     const value *in = value_in(from, o->in[0]), *out = value_in(from, o->out[0]);
     int64_t across = divide_up(out->cols, BLOCK_THREADS);
-    int64_t sets =
-        larger(divide_up(out->rows, ROW_SUM_ROWS), smaller(out->rows, 2L * from->target->processors / across));
+    int64_t sets = larger(divide_up(out->rows, ROW_SUM_ROWS), smaller(out->rows, from->target->processors / across));
     call->kernel = kernels_for(from->target)->row_sums();
     call->blocks = sets * across;
     call->args.row_sums = (row_sums_args){.in = memory_place(from, o->in[0]),
@@ -47,7 +68,8 @@ void describe_row_sums(const call_source *from, kernel_call *call) {
                                           .rows = (int32_t)in->rows,
                                           .cols = (int32_t)out->cols,
                                           .out_rows = (int32_t)out->rows,
-                                          .row_sets = (int32_t)sets};
+                                          .row_sets = (int32_t)sets,
+                                          .has_early_indices = plan_can_read_early(from->plan, from->launch, o->in[1])};
 }
 
 static void *if_stored(const call_source *from, value_id x) {

@@ -69,6 +69,8 @@ template <int COUNT> DEVICE void discard(float *sums) {
     IN_EITHER_TYPE(FORM, 8, "%0,%1,%2,%3", 4, 5, 6, 7, 8, 9, 10, FOUR(sums, 0))                                 \
     IN_EITHER_TYPE(FORM, 16, "%0,%1,%2,%3,%4,%5,%6,%7", 8, 9, 10, 11, 12, 13, 14, FOUR(sums, 0), FOUR(sums, 4)) \
     IN_EITHER_TYPE(FORM, 32, FIRST_16, 16, 17, 18, 19, 20, 21, 22, SIXTEEN(sums, 0))                            \
+    IN_EITHER_TYPE(FORM, 48, FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23", 24, 25, 26, 27, 28, 29, 30,      \
+                   SIXTEEN(sums, 0), FOUR(sums, 16), FOUR(sums, 20))                                       \
     IN_EITHER_TYPE(FORM, 64, FIRST_32, 32, 33, 34, 35, 36, 37, 38, THIRTY_TWO(sums, 0))                         \
     IN_EITHER_TYPE(FORM, 72, FIRST_32 ",%32,%33,%34,%35", 36, 37, 38, 39, 40, 41, 42, THIRTY_TWO(sums, 0),      \
                    FOUR(sums, 32))                                                                              \

@@ -9,6 +9,11 @@ PLAIN_FORMULA int visible_keys(const attention_form *form, int length, int query
     return form->is_causal && query < length ? query + 1 : length;
 }
 
+/* The other way round: the queries from this one on see a key. */
+PLAIN_FORMULA int first_viewer(const attention_form *form, int length, int key) {
+    return key >= length ? INT32_MAX : form->is_causal ? key : 0;
+}
+
 /* Dropout draws 32 times for a square of 16 queries by 16 keys, in the pattern in which tensor cores hold it. Draw
  * 4 * q + k decides about the queries q and q + 8, and the keys 2k, 2k + 1, 2k + 8 and 2k + 9. `head` counts over all
  * samples. */

@@ -53,9 +53,11 @@ FORMULA void draw_values(distribution kind, random_bits bits, real offset, real 
     for (int i = 0; i < 4; i++) values[i] = offset + scale * values[i];
 }
 
+PLAIN_FORMULA uint32_t least_survivor(float rate) { return (uint32_t)(rate * 65536.0f + 0.5f); }
+
 /* One draw decides about eight neighbours in a row, with 16 bits each. */
 PLAIN_FORMULA bool survives(random_bits bits, int place, float rate) {
-    return (bits.word[place / 2] >> (place % 2 * 16) & 0xffff) >= (uint32_t)(rate * 65536.0f + 0.5f);
+    return (bits.word[place / 2] >> (place % 2 * 16) & 0xffff) >= least_survivor(rate);
 }
 
 FORMULA real dropout_value(real x, random_bits bits, int place, real rate, real scale) {

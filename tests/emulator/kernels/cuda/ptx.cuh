@@ -73,7 +73,10 @@ inline char *pinned_shared_memory(unsigned = 1) { return shared_memory; }
 inline unsigned shared_address(const void *pointer) { return static_cast<const char *>(pointer) - shared_memory; }
 inline void prefetch_to_cache(const char *) {}
 inline void keep(uint32_t) {}
-inline void copy_async(char *to, const char *from, int bytes) { emulate_copy(to, from, bytes); }
+inline void copy_async(char *to, const char *from, int bytes) { emulate_copy(to, from, bytes, 16); }
+template <int BYTES> void copy_or_clear(char *to, const char *from, bool exists) {
+    emulate_copy(to, from, exists * BYTES, BYTES);
+}
 inline void commit_copies() { emulate_commit(); }
 template <int STILL_PENDING> void wait_for_copies() { emulate_wait(STILL_PENDING); }
 
