@@ -63,6 +63,7 @@ static bool needs_memory(const plan *pl, const launch *l, value_id x, const targ
     const value *v = value_of(&pl->program, x);
     if (v->space != SPACE_ARENA || v->last_reader >= l->first_op + l->op_count || !target_is_gpu(t)) return true;
     if (l->kind == LAUNCH_PRODUCT) return v->producer == l->first_op + l->op_count - 1;
+    if (l->kind == LAUNCH_TALL_CHAIN) return v->readers != 1 || pl->program.ops.items[v->last_reader].in[0] != x;
     return !l->slot_count && l->kind != LAUNCH_GRADIENTS && l->kind != LAUNCH_NARROW_MLP;
 }
 

@@ -58,6 +58,7 @@ void plan_describe(const plan *pl, text_builder *text) {
                                         [LAUNCH_QUANTIZE] = "quantize",
                                         [LAUNCH_SQUARES] = "squares",
                                         [LAUNCH_CALL] = "call",
+                                        [LAUNCH_TALL_CHAIN] = "tall chain",
                                         [LAUNCH_NARROW_MLP] = "narrow network"};
     text_append(text, "%d launches:\n", pl->launches.count);
     FOR_EACH (l, pl->launches) {

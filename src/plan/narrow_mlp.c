@@ -1,5 +1,6 @@
 /* Finds a training step of a narrow network on a large batch, which one kernel can take from its input to its weight
  * gradients without an activation ever leaving the chip. */
+#include "plan/narrow_mlp.h"
 #include "plan/passes.h"
 
 typedef struct {
@@ -86,7 +87,7 @@ void fuse_narrow_mlp(plan *pl, const target *t) {
     FOR_EACH (o, p->ops)
         if (!is_member(&m, o) && o->kind < OP_COLLECT && (!op_is_row_wise(o) || o->kind == OP_PRODUCT)) return;
     if (!layers) return;
-    int64_t blocks = smaller(divide_up(op_rows(p, loss), NARROW_WIDTH), 2 * (int64_t)t->processors);
+    int64_t blocks = smaller(divide_up(op_rows(p, loss), NARROW_WIDTH), t->processors);
     value_of(p, loss->out[1])->rows = 1;
     value_of(p, loss->out[1])->parts = blocks;
     op_list old = rewrite_begin(p);

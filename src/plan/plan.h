@@ -56,6 +56,7 @@ typedef enum {
     LAUNCH_QUANTIZE,       /* one OP_QUANTIZE */
     LAUNCH_SQUARES,        /* OP_SQUARES */
     LAUNCH_CALL,           /* one OP_CALL */
+    LAUNCH_TALL_CHAIN,     /* narrow products on many rows, maybe between an OP_LOAD and an OP_STORE */
     LAUNCH_NARROW_MLP      /* loads, products, a loss and weight gradients: see narrow_mlp.c */
 } launch_kind;
 
@@ -81,9 +82,6 @@ enum {
 enum { CPU_TILE_ROWS = 32 };
 /* The side of the largest tile of a product. */
 enum { HUGE_TILE = 128 };
-/* The networks whose weight gradients fit in the registers of four warps. With more outputs than a short end
- * has, they have one layer fewer. */
-enum { NARROW_WIDTH = 64, MAX_NARROW_LAYERS = 5, NARROW_SHORT_END = 8 };
 enum { ARENA_ALIGNMENT = 256, GUARD_BYTES = 256 };
 
 /* A value's tile in a block's shared memory. Columns, and a weight's rows, are padded with zeros to a multiple of 16.

@@ -1,6 +1,7 @@
 /* Sums over the batch: how many parts each is split into, and when it runs. */
 #include "plan/conv_tiling.h"
 #include "plan/passes.h"
+#include "plan/tall_chain.h"
 
 #include <stdlib.h>
 
@@ -31,6 +32,15 @@ bool gradients_are_huge(const program *p, const op *first, int count, const targ
            halves >= 1024 * (int64_t)t->processors;
 }
 
+bool gradients_are_tall(const program *p, const op *first, int count, const target *t) {
+    bool has_product = false;
+    for (const op *o = first; o < first + count; o++) {
+        if (!is_reduction(o) || !is_tall(value_of(p, o->in[0])->rows, t)) return false;
+        has_product |= o->kind == OP_OUTER;
+    }
+    return has_product && target_is_gpu(t) && wick_type_size(t->narrow) == 4;
+}
+
 int64_t huge_gradient_blocks(int64_t rows, int64_t cols, const target *t) {
     if (!target_has_pipes(t)) return divide_up(rows, HUGE_TILE) * divide_up(cols, HUGE_TILE);
     return smaller(pairs_of_tiles(rows, cols), pairs_of_tiles(cols, rows));
@@ -59,8 +69,10 @@ static int64_t rows_in_huge_part(const program *p, const op *first, int count, c
 static int64_t rows_in_part(const program *p, const op *first, int count, const target *t) {
     if (gradients_are_huge(p, first, count, t)) return rows_in_huge_part(p, first, count, t);
     int64_t work = 0, side = HUGE_TILE / 2;
+    bool tall = gradients_are_tall(p, first, count, t);
     for (const op *o = first; o < first + count; o++) {
-        int64_t bias_tiles = o->out[1] && target_is_gpu(t) ? divide_up(value_of(p, o->out[1])->cols, side) : 0;
+        if (tall && o->kind != OP_OUTER) continue;
+        int64_t bias_tiles = o->out[1] && target_is_gpu(t) && !tall ? divide_up(value_of(p, o->out[1])->cols, side) : 0;
         work += value_of(p, o->in[0])->rows * (count_tiles(p, o, side) + bias_tiles);
     }
     return larger(256, work / (target_is_gpu(t) ? 2 * t->processors : 64));

@@ -1,6 +1,7 @@
 /* Cuts the list of ops into launches. */
 #include "plan/passes.h"
 #include "plan/row_pass.h"
+#include "plan/tall_chain.h"
 
 #include <string.h>
 
@@ -191,6 +192,12 @@ wick_status schedule(plan *pl, const target *t) {
         if (pl->narrow.op_count && index == pl->narrow.first_op) {
             if (!LIST_PUSH(pl->launches, pl->narrow)) return NO_MEMORY();
             index += pl->narrow.op_count;
+        }
+        launch tall = {LAUNCH_TALL_CHAIN, index, count_tall_chain_ops(p, index, t)};
+        if (tall.op_count) {
+            if (!LIST_PUSH(pl->launches, tall)) return NO_MEMORY();
+            index += tall.op_count - 1;
+            continue;
         }
         launch_kind kind = kind_for(p, index, t);
         launch *last = pl->launches.count ? &pl->launches.items[pl->launches.count - 1] : NULL;

@@ -104,6 +104,7 @@ void VARIANT(cpu_run_launch)(const cpu_launch *work) {
     case LAUNCH_UPDATE: run_update(work); break;
     case LAUNCH_CALL: /* the device makes it */
     case LAUNCH_QUANTIZE:
-    case LAUNCH_NARROW_MLP: break; /* only a GPU has these two */
+    case LAUNCH_TALL_CHAIN:
+    case LAUNCH_NARROW_MLP: break; /* only a GPU has these */
     }
 }

@@ -45,6 +45,12 @@ typedef struct {
     uint8_t is_aligned; /* every row, to 16 bytes or to 8 elements */
 } buffer_args;
 
+/* A caller's buffer, or an earlier launch's value. */
+typedef struct {
+    buffer_args buffer;
+    sample_order order;
+} row_source;
+
 /* An operand of a tiled product. */
 typedef struct {
     const char *data;

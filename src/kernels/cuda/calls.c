@@ -15,6 +15,14 @@ buffer_args buffer_of(const call_source *from, const op *o) {
                          (uint8_t)bound->type, (uint8_t)element, offsets % smaller(16, 8 * element) == 0};
 }
 
+row_source row_source_of(const call_source *from, value_id x) {
+    const value *v = value_in(from, x);
+    if (v->producer >= from->launch->first_op)
+        return (row_source){buffer_of(from, program_producer(&from->plan->program, x)), from->run->order};
+    return (row_source){
+        {address_of(from, x), value_row_bytes(v), 1, (uint8_t)v->type, (uint8_t)wick_type_size(v->type), true}};
+}
+
 scalar_pair scalars_of(const call_source *from, const op *o) {
     if (from->plan->program.real == WICK_FLOAT64) return (scalar_pair){.f64 = {o->scalar[0], o->scalar[1]}};
     return (scalar_pair){.f32 = {(float)o->scalar[0], (float)o->scalar[1]}};
@@ -166,19 +174,23 @@ static void describe_gradients(const call_source *from, kernel_call *call) {
         describe_piped_gradients(from, call);
         return;
     }
+    bool tall = gradients_are_tall(&from->plan->program, launch_op(from->plan, from->launch), from->launch->op_count,
+                                   from->target);
     describe_finish(from, &args->finish);
     args->spaces = spaces_of(from);
     args->job_count = 0;
     FOR_OPS (o, from->plan, from->launch) {
         if (o->kind == OP_OUTER) add_gradient_job(from, args, o->in[0], o->in[1], o->out[0]);
-        if (o->kind == OP_OUTER && huge)
+        if (o->kind == OP_OUTER && (huge || tall))
             args->jobs[args->job_count - 1].bias = address_of(from, o->out[1]);
         else if (o->kind == OP_COLUMN_SUMS || (o->kind == OP_OUTER && o->out[1]))
             add_gradient_job(from, args, 0, o->in[0], o->out[o->kind == OP_OUTER]);
+        if (o->kind == OP_COLUMN_SUMS && tall) args->jobs[args->job_count - 1].b_is_wide = true;
     }
     for (int i = 0; i < args->job_count; i++) inner = larger(inner, divide_up(args->jobs[i].rows, args->jobs[i].parts));
     int64_t processors = from->target->processors;
     tile_size size = huge                                                       ? TILE_HUGE
+                     : tall                                                     ? TILE_LARGE
                      : count_gradient_blocks(args, TILE_MEDIUM) <= processors   ? TILE_MEDIUM
                      : count_gradient_blocks(args, TILE_WIDE) <= 2 * processors ? TILE_WIDE
                                                                                 : TILE_LARGE;
@@ -255,6 +267,7 @@ void describe_call(const call_source *from, kernel_call *call) {
     case LAUNCH_ROW_SUMS: describe_row_sums(from, call); break;
     case LAUNCH_QUANTIZE: describe_quantize(from, call); break;
     case LAUNCH_SQUARES: describe_squares(from, call); break;
+    case LAUNCH_TALL_CHAIN: describe_tall_chain(from, call); break;
     case LAUNCH_NARROW_MLP: describe_narrow_mlp(from, call); break;
     case LAUNCH_CALL:
     case LAUNCH_LIBRARY: break;

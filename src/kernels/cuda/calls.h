@@ -3,6 +3,8 @@
 
 #include "kernels/cuda/chain_arguments.h"
 #include "kernels/cuda/choosers.h"
+#include "kernels/cuda/narrow_mlp_arguments.h"
+#include "kernels/cuda/tall_chain_arguments.h"
 #include "plan/run.h"
 
 typedef struct {
@@ -26,6 +28,7 @@ typedef struct {
         squares_args squares;
         norm_pass_args norm_pass;
         narrow_mlp_args narrow_mlp;
+        tall_chain_args tall_chain;
         attention_args attention;
         row_sums_args row_sums;
         row_pass_args row_pass;
@@ -53,6 +56,7 @@ void describe_chain(const call_source *from, kernel_call *call);
 bool describe_piped_product(const call_source *from, kernel_call *call);
 void describe_piped_gradients(const call_source *from, kernel_call *call);
 void describe_boxes(const call_source *from, value_id x, int64_t box_rows, box_source *source);
+void describe_tall_chain(const call_source *from, kernel_call *call);
 void describe_narrow_mlp(const call_source *from, kernel_call *call);
 /* False if the chain is not one op that can be a row pass. */
 bool describe_row_pass(const call_source *from, kernel_call *call);
@@ -76,4 +80,9 @@ operand_args operand_of(const call_source *from, value_id x);
 place memory_place(const call_source *from, value_id x);
 /* Of an OP_LOAD or OP_STORE. */
 buffer_args buffer_of(const call_source *from, const op *o);
+row_source row_source_of(const call_source *from, value_id x);
+/* Whether its rows can be read as they are, 16 bytes at a time. */
+static inline bool has_whole_pieces(buffer_args buffer, wick_type type, int64_t cols) {
+    return buffer.type == type && buffer.is_aligned && cols * buffer.element_bytes % 16 == 0;
+}
 scalar_pair scalars_of(const call_source *from, const op *o);

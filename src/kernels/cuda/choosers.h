@@ -2,7 +2,6 @@
 #pragma once
 
 #include "kernels/cuda/image_arguments.h"
-#include "kernels/cuda/narrow_mlp_arguments.h"
 #include "kernels/cuda/row_pass_arguments.h"
 #include "kernels/cuda/sequence_arguments.h"
 
@@ -26,6 +25,7 @@ enum { WARPGROUP_THREADS = 128 };
     X(narrow, gradients, tile_size size, bool is_fused, int64_t inner)           \
     X(narrow, piped_product, int height, int width, bool transposed, int stages) \
     X(narrow, piped_gradients, void)                                             \
+    X(narrow, tall_chain, int width, bool transposed)                            \
     X(narrow, row_pass, op_kind kind, int variant)                               \
     X(narrow, reshape, void)                                                     \
     X(narrow, collect, void)                                                     \

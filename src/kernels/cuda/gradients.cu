@@ -53,10 +53,10 @@ template <class T, tile_size SIZE> struct GradientTile {
 
 template <class T, tile_size SIZE> constexpr int BLOCKS_AT_ONCE = sizeof(T) == 8 || SIZE == TILE_HUGE ? 1 : 2;
 
-// A huge tile would be wasted on a column of ones, so the first across also sums its left operand's columns.
-template <class T>
-DEVICE void run_with_bias(const run_args &run, const gradient_job &job, const GradientTile<T, TILE_HUGE> &tile) {
-    using Left = typename GradientTile<T, TILE_HUGE>::Block::A;
+// A large tile would be wasted on a column of ones, so the first across can also sum its left operand's columns.
+template <class T, tile_size SIZE>
+DEVICE void run_with_bias(const run_args &run, const gradient_job &job, const GradientTile<T, SIZE> &tile) {
+    using Left = typename GradientTile<T, SIZE>::Block::A;
     constexpr int N = 16 / sizeof(T);
     __shared__ Vector<Real<T>, N> partial[BLOCK_THREADS];
     bool sums_bias = job.bias && !tile.first_col;
@@ -70,7 +70,7 @@ DEVICE void run_with_bias(const run_args &run, const gradient_job &job, const Gr
     if (!sums_bias) return;
     partial[threadIdx.x] = own;
     __syncthreads();
-    if (threadIdx.x >= min(HUGE_TILE, job.a_cols - tile.first_row)) return;
+    if (threadIdx.x >= min(tile.HEIGHT, job.a_cols - tile.first_row)) return;
     Real<T> total = 0;
     UNROLLED_FOR (int row = 0; row < Left::ROWS_AT_ONCE; row++)
         total += partial[row * Left::PIECES + threadIdx.x / N][threadIdx.x % N];
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(BLOCK_THREADS, (BLOCKS_AT_ONCE<T, SIZE>))
     tile.block.start_early();
     wait_for_previous(args.run);
     tile.block.start_late();
-    if constexpr (SIZE == TILE_HUGE)
+    if constexpr (SIZE >= TILE_LARGE && sizeof(T) == 4)
         run_with_bias(args.run, job, tile);
     else
         tile.block.run();

@@ -1,143 +1,218 @@
-// A whole training step of a narrow ReLU network but the update. A block is one warpgroup: it keeps the weights in
-// shared memory and their gradients in registers, and takes tile after tile of 64 rows forwards and backwards.
-#include "kernels/cuda/buffers.cuh"
+// A whole training step of a narrow ReLU network but the update. A block keeps the weights in shared memory. Three of
+// its warpgroups, the workers, each take tile after tile of 64 rows forwards and backwards, and leave every layer's
+// input and gradient in panels. The fourth multiplies those, and keeps the weights' gradients in its registers.
 #include "kernels/cuda/narrow_mlp_arguments.h"
-#include "kernels/cuda/pipe.cuh"
-#include "kernels/cuda/places.cuh"
+#include "kernels/cuda/planes.cuh"
+#include "kernels/cuda/row_sources.cuh"
 #include "kernels/formulas/losses.h"
 
 // Every matrix is padded with zeros to a square panel, as warpgroups read it.
-constexpr int GROUPS = NARROW_WIDTH / 8;
-// One panel of gradients is being written while the products of the two before it may still read theirs.
-constexpr int GRADIENT_PANELS = 3;
+[[maybe_unused]] constexpr int GROUPS = NARROW_WIDTH / 8, WORKER_THREADS = NARROW_WORKERS * WARPGROUP_THREADS,
+                               THREADS = WORKER_THREADS + WARPGROUP_THREADS;
+// A strip is the sixteen rows of a panel that one product takes.
+[[maybe_unused]] constexpr int STRIP_BYTES = 16 * BOX_BYTES;
 
-// With a SHORT_END the last layer has up to eight outputs, and its gradient is computed transposed, in few registers.
-template <int LAYERS, bool SHORT_END> struct NarrowMlp {
-    static DEVICE constexpr bool is_short(int layer) { return SHORT_END && layer == LAYERS - 1; }
-    // For each layer: its weights, its input, eight rows of which its own is all ones, and its bias.
-    static constexpr int SELECTORS = (2 * LAYERS + GRADIENT_PANELS) * PANEL_BYTES, BIASES = SELECTORS + LAYERS * 1024,
-                         BYTES = BIASES + LAYERS * NARROW_WIDTH * 8;
+// For each worker and layer: its panels have been written, and have been multiplied.
+struct NarrowGates {
+    uint64_t filled[NARROW_WORKERS][MAX_NARROW_LAYERS], emptied[NARROW_WORKERS][MAX_NARROW_LAYERS];
+    float losses[WORKER_THREADS / 32];
+};
 
-    static constexpr int LAST_INPUT = (LAYERS - 1) * PANEL_BYTES;
+// With a SHORT_END the last layer has up to eight outputs, and its gradients are computed transposed, in few registers.
+template <int LAYERS, bool SHORT_END> struct NarrowBlock {
+    static constexpr int LAST = LAYERS - 1, WORKER_BYTES = (LAYERS + 2) * PANEL_BYTES,
+                         BIASES = LAYERS * PANEL_BYTES + NARROW_WORKERS * WORKER_BYTES,
+                         ONES = BIASES + LAYERS * STRIP_BYTES, BYTES = ONES + STRIP_BYTES;
 
     const narrow_mlp_args &args;
-    int swapped = 0;
-    const char *rows; // see find_rows
+    NarrowGates &gates;
     char *shared = pinned_shared_memory(1024);
-    // A lane's value i is in row i / 2 % 2 * 8 and column i / 4 * 8 + i % 2 after these.
-    int row = warp_index() * 16 + lane_index() / 4, col = lane_index() % 4 * 2;
-    int matrix_offset = panel_offset(warp_index() * 16 + lane_index() % 16, lane_index() / 16);
-    float sums[32], weight_sums[LAYERS][32] = {}, bias_sums[4] = {}, loss = 0;
-    Fragment values[4]; // the warp's rows, as the next product's left operand
 
+    static DEVICE constexpr bool is_short(int layer) { return SHORT_END && layer == LAST; }
     DEVICE char *weights(int layer) const { return shared + layer * PANEL_BYTES; }
-    // The first and the last layer's change places after each tile, so that the next rows can come in early. What the
-    // last leaves in the first's padding meets only weights of zero.
-    DEVICE char *input(int layer) const {
-        return shared + LAYERS * PANEL_BYTES +
-               (layer == 0            ? swapped
-                : layer == LAYERS - 1 ? LAST_INPUT - swapped
-                                      : layer * PANEL_BYTES);
+    // Its planes are the first rows of a strip, which a product with ones adds up.
+    DEVICE char *bias(int layer) const { return shared + BIASES + layer * STRIP_BYTES; }
+    DEVICE char *input(int worker, int layer) const { return weights(LAYERS + layer) + worker * WORKER_BYTES; }
+    // The last two layers' have panels of their own. Each of the others takes one that a later layer is done with.
+    DEVICE char *gradient(int worker, int layer) const {
+        return input(worker, LAST - layer == 2 ? LAST : LAYERS + (LAST - layer) % 3);
     }
-    DEVICE char *gradient(int layer) const { return shared + (2 * LAYERS + layer % GRADIENT_PANELS) * PANEL_BYTES; }
-    DEVICE char *selector(int layer) const { return shared + SELECTORS + layer * 1024; }
-    // Each pair twice, as a lane holds it for its two rows.
-    DEVICE float *bias(int layer) const {
-        return reinterpret_cast<float *>(shared + BIASES) + layer * 2 * NARROW_WIDTH;
-    }
-    DEVICE char *own_matrices(char *panel, int k) const { return panel + (matrix_offset ^ k * 32); }
 
+    static DEVICE void arrive_as_warp(uint64_t *gate) {
+        __syncwarp();
+        if (lane_index() == 0) arrive_at(gate);
+    }
+
+    DEVICE void prepare() const {
+        if (int worker = threadIdx.x / LAYERS; worker < NARROW_WORKERS) {
+            make_gate(gates.filled[worker] + threadIdx.x % LAYERS, 4);
+            make_gate(gates.emptied[worker] + threadIdx.x % LAYERS, 4);
+        }
+        for (int byte = BIASES + threadIdx.x * 4; byte < BYTES; byte += THREADS * 4)
+            *reinterpret_cast<uint32_t *>(shared + byte) = byte < ONES ? 0 : bf16_ones().word[0];
+        __syncthreads();
+    }
+
+    // The first layer's inputs are shuffled, since they come from memory straight into fragments.
     DEVICE void stage_weights() const {
+        int own = threadIdx.x / GROUPS, group = threadIdx.x % GROUPS, biased = threadIdx.x / NARROW_WIDTH,
+            unit = threadIdx.x % NARROW_WIDTH;
+        RowPiece first = {};
         UNROLLED_FOR (int layer = 0; layer < LAYERS; layer++) {
             const narrow_layer &l = args.layers[layer];
-            for (int index = threadIdx.x; index < NARROW_WIDTH * GROUPS; index += WARPGROUP_THREADS) {
-                int own = index / GROUPS, group = index % GROUPS;
-                copy_async(weights(layer) + panel_offset(own, group),
-                           l.weights + (own * round_to(l.inputs, ROW_ALIGNMENT) + group * 8) * 2,
-                           own < l.outputs && group * 8 < l.inputs ? 16 : 0);
-            }
-            int own = threadIdx.x / 4 * 2 + threadIdx.x % 2;
-            bias(layer)[threadIdx.x] = l.bias && own < l.outputs ? l.bias[own] : 0;
-            uint32_t ones = threadIdx.x / 16 == layer ? 0x3f803f80 : 0;
-            store(selector(layer) + threadIdx.x * 8, Vector<uint32_t, 2>{{ones, ones}});
+            const char *from = l.weights + (own * round_to(l.inputs, ROW_ALIGNMENT) + group * 8) * 2;
+            bool exists = own < l.outputs && group * 8 < l.inputs;
+            if (layer) copy_async(weights(layer) + panel_offset(own, group), from, exists ? 16 : 0);
+            if (!layer && exists) first = load<uint32_t, 4>(from);
         }
-        for (int byte = threadIdx.x * 16; byte < PANEL_BYTES; byte += WARPGROUP_THREADS * 16)
-            store(input(0) + byte, Vector<uint32_t, 4>{});
         commit_copies();
+        if (biased < LAYERS && args.layers[biased].bias && unit < args.layers[biased].outputs) {
+            Vector<float, 1> rest = {{args.layers[biased].bias[unit]}};
+            UNROLLED_FOR (int plane = 0; plane < PLANES; plane++)
+                store(bias(biased) + panel_offset(plane, unit / 8) + unit % 8 * 2, take_plane(rest));
+        }
+        UNROLLED_FOR (int i = 0; i < 4; i++) {
+            int col = shuffled<8>(group * 8 + 2 * i);
+            *reinterpret_cast<uint32_t *>(weights(0) + panel_offset(own, col / 8) + col % 8 * 2) = first[i];
+        }
+        wait_for_copies<0>();
+        show_to_warpgroups();
+        __syncthreads();
     }
 
-    // NULL beyond the batch.
-    DEVICE const char *row_in(const row_source &from, int64_t index, int cols) const {
-        if (index >= args.rows) return nullptr;
-        uint32_t sample = from.buffer.rows_per_sample == 1 ? index : uint32_t(index) / from.buffer.rows_per_sample;
-        return buffer_row(from.buffer, from.order.samples ? find_sample(args.run, from.order, sample) : sample,
-                          int(index), cols);
-    }
-
-    static __device__ __noinline__ uint32_t find_sample(const run_args &run, sample_order order, uint32_t sample) {
-        run_clock clock = clock_of(run);
-        return sample_place(order, &clock, sample);
-    }
-
-    // Each lane finds one row: even lanes their warp's inputs, odd ones the targets. They are fetched into the cache.
-    DEVICE const char *find_rows(int64_t first) const {
-        bool is_target = lane_index() % 2;
-        const char *found = row_in(is_target ? args.targets : args.inputs, first + threadIdx.x / 2,
-                                   is_target ? args.layers[LAYERS - 1].outputs : args.layers[0].inputs);
+    // The first half of a warp finds its rows' inputs, and the second their targets. They are fetched into the cache.
+    DEVICE const char *find_rows(uint32_t first) const {
+        bool is_target = lane_index() >= 16;
+        const char *found =
+            row_in(args.run, is_target ? args.targets : args.inputs, first + warp_index() % 4 * 16 + lane_index() % 16,
+                   args.rows, is_target ? args.layers[LAST].outputs : args.layers[0].inputs);
         if (found) prefetch_to_cache(found);
         return found;
     }
 
-    DEVICE bool copies_inputs() const {
-        return args.inputs.buffer.type == WICK_BFLOAT16 && args.inputs.buffer.is_aligned;
-    }
-
-    static DEVICE const char *from_lane(const char *rows, int lane) {
-        return reinterpret_cast<const char *>(__shfl_sync(~0u, uint64_t(uintptr_t(rows)), lane));
-    }
-
-    DEVICE void load_inputs(char *panel) const {
-        const buffer_args &buffer = args.inputs.buffer;
-        const char *from = from_lane(rows, lane_index() & ~1);
-        int cols = args.layers[0].inputs, own = threadIdx.x / 2;
-        if (copies_inputs()) {
-            for (int group = threadIdx.x % 2; group * 8 < cols; group += 2)
-                copy_async(panel + panel_offset(own, group), from ? from + group * 16 : buffer.data,
-                           from ? min(cols - group * 8, 8) * 2 : 0);
-        } else {
-#pragma unroll 1
-            for (int group = threadIdx.x % 2; group * 8 < cols; group += 2)
-                store(panel + panel_offset(own, group),
-                      convert<bf16>(from ? read_group<float>(buffer, from, group * 8, cols - group * 8)
-                                         : Vector<float, 8>{}));
-        }
-        commit_copies();
-    }
-
-    DEVICE void keep_values(char *panel) const {
-        UNROLLED_FOR (int k = 0; k < 4; k++) store_matrices(own_matrices(panel, k), values[k]);
-    }
-
-    DEVICE void forwards() {
-        UNROLLED_FOR (int k = 0; k < 4; k++) values[k] = load_matrices<false>(own_matrices(input(0), k));
-        UNROLLED_FOR (int layer = 0; layer < LAYERS; layer++) {
-            UNROLLED_FOR (int group = 0; group < (is_short(layer) ? 1 : GROUPS); group++) {
-                auto pairs = load<float, 4>(bias(layer) + group * 16 + col * 2);
-                UNROLLED_FOR (int i = 0; i < 4; i++) sums[group * 4 + i] = pairs[i];
+    // A strip of ones beside each input gives the bias's gradient as eight more columns. A short layer's is the product
+    // of ones with its gradient.
+    DEVICE void start_gradients(float *sums, const Fragment &ones, int worker, int layer) const {
+        const char *in = input(worker, layer), *out = gradient(worker, layer);
+        UNROLLED_FOR (int k = 0; k < NARROW_WIDTH; k += 16) {
+            if (is_short(layer)) {
+                multiply_panels<bf16, NARROW_SHORT_END, true, true>(sums, in, out, k);
+                multiply_fragment<bf16, NARROW_SHORT_END, true>(sums + 4, ones, out, k);
+            } else {
+                multiply_panels<bf16, NARROW_WIDTH + 8, true, true>(sums, out, in, k, true,
+                                                                    int(shared + ONES - in) - k * BOX_BYTES);
             }
-            if (is_short(layer))
-                start_short_product(sums, values, weights(layer));
-            else
-                start_square_product<false, true>(sums, values, weights(layer));
-            if (layer == 1) __syncthreads(); // every warp is then done with the tile before
-            if (layer) keep_values(input(layer));
-            if (is_short(layer))
-                finish_short_product(sums, values);
-            else
-                finish_square_product<0>(sums, values);
-            if (layer == LAYERS - 1) break;
+        }
+    }
+
+    DEVICE void store_gradients(const float *sums, int layer) const {
+        const narrow_layer &l = args.layers[layer];
+        int stride = round_to(l.inputs, ROW_ALIGNMENT), col = lane_index() % 4 * 2;
+        float *to = l.weight_parts + blockIdx.x * l.outputs * stride,
+              *bias_to = l.bias_parts + blockIdx.x * round_to(l.outputs, ROW_ALIGNMENT);
+        UNROLLED_FOR (int half = 0; half < 2; half++) {
+            const float *own = sums + half * 2;
+            int row = warp_index() % 4 * 16 + half * 8 + lane_index() / 4;
+            if (is_short(layer)) {
+                UNROLLED_FOR (int i = 0; i < 2; i++) {
+                    if (row < stride && col + i < l.outputs) to[(col + i) * stride + row] = own[i];
+                    if (l.bias_parts && row == 0) bias_to[col + i] = own[4 + i];
+                }
+            } else if (row < l.outputs) {
+                UNROLLED_FOR (int group = 0; group < GROUPS; group++)
+                    if (group * 8 < stride)
+                        store(to + row * stride + group * 8 + col,
+                              Vector<float, 2>{{own[group * 4], own[group * 4 + 1]}});
+                if (l.bias_parts && col == 0) bias_to[row] = own[GROUPS * 4];
+            }
+        }
+    }
+
+    DEVICE void sum_gradients() const {
+        constexpr int LAYER_SUMS = (NARROW_WIDTH + 8) / 2, SUMS = LAST * LAYER_SUMS + (SHORT_END ? 8 : LAYER_SUMS);
+        Fragment ones = bf16_ones();
+        float sums[LAYERS * LAYER_SUMS] = {};
+        int worker = 0, parity = 0;
+#pragma unroll 1
+        for (uint32_t first = blockIdx.x * NARROW_WIDTH; first < args.rows; first += gridDim.x * NARROW_WIDTH) {
+            pin<SUMS>(sums), pin<1>(&ones);
+            UNROLLED_FOR (int layer = LAST; layer >= 0; layer--) {
+                wait_at(gates.filled[worker] + layer, parity);
+                begin_products();
+                start_gradients(sums + layer * LAYER_SUMS, ones, worker, layer);
+                commit_products();
+                if (layer == LAST) continue;
+                wait_for_products<1>();
+                arrive_as_warp(gates.emptied[worker] + layer + 1);
+            }
+            wait_for_products<0>();
+            pin<SUMS>(sums);
+            arrive_as_warp(gates.emptied[worker]);
+            if (++worker == NARROW_WORKERS) worker = 0, parity ^= 1;
+        }
+        UNROLLED_FOR (int layer = 0; layer < LAYERS; layer++) store_gradients(sums + layer * LAYER_SUMS, layer);
+    }
+};
+
+template <int LAYERS, bool SHORT_END> struct NarrowWorker : NarrowBlock<LAYERS, SHORT_END> {
+    using Block = NarrowBlock<LAYERS, SHORT_END>;
+    using Block::args, Block::gates, Block::is_short, Block::LAST;
+
+    int worker, parity = 0;
+    int matrix_offset = panel_offset(warp_index() % 4 * 16 + lane_index() % 16, lane_index() / 16);
+    // A lane's value i is in row i / 2 % 2 * 8 + lane / 4 and column i / 4 * 8 + lane % 4 * 2 + i % 2 of its warp's.
+    float sums[32], first_targets[4], loss = 0;
+    Fragment values[4]; // the warp's rows, as the next product's left operand
+
+    DEVICE char *own_matrices(char *panel, int k) const { return panel + (matrix_offset ^ k * 32); }
+
+    DEVICE void keep_values(char *panel, int count = 4) const {
+        UNROLLED_FOR (int k = 0; k < count; k++) store_matrices(own_matrices(panel, k), values[k]);
+    }
+
+    DEVICE void keep_inputs(const RowPiece (&inputs)[2][2]) const {
+        int offset = panel_offset(warp_index() % 4 * 16 + lane_index() / 4, lane_index() % 4);
+        UNROLLED_FOR (int i = 0; i < 4; i++)
+            if (i < 2 || args.layers[0].inputs > 32)
+                store(this->input(worker, 0) + (offset ^ i / 2 * 64) + i % 2 * 8 * BOX_BYTES, inputs[i / 2][i % 2]);
+    }
+
+    template <int WIDTH, int STEPS, class Work> DEVICE void multiply_forwards(int layer, Work meanwhile) {
+        Fragment ones = bf16_ones();
+        discard<WIDTH / 2>(sums), pin<STEPS>(values), pin<1>(&ones);
+        begin_products();
+        multiply_fragment<bf16, WIDTH, true>(sums, ones, this->bias(layer), 0, false);
+        UNROLLED_FOR (int k = 0; k < STEPS; k++)
+            multiply_fragment<bf16, WIDTH, false>(sums, values[k], this->weights(layer), 16 * k);
+        commit_products();
+        meanwhile();
+        wait_for_products<0>();
+        pin<WIDTH / 2>(sums), pin<STEPS>(values);
+    }
+
+    // The inputs go to their panel last, since the tile before needs it longest.
+    DEVICE void forwards(const char *found) {
+        const char *const rows[2] = {from_lane(found, lane_index() / 4), from_lane(found, lane_index() / 4 + 8)};
+        RowPiece inputs[2][2];
+        read_pieces<bf16>(args.inputs.buffer, args.inputs_are_whole, rows, args.layers[0].inputs, inputs);
+        fetch_first_targets(found);
+        UNROLLED_FOR (int i = 0; i < 16; i++) values[i / 4].word[i % 4] = inputs[i / 8][i % 2][i / 2 % 4];
+        if (args.layers[0].inputs > 32)
+            multiply_forwards<NARROW_WIDTH, 4>(0, [] {});
+        else
+            multiply_forwards<NARROW_WIDTH, 2>(0, [] {});
+        UNROLLED_FOR (int layer = 1; layer < LAYERS; layer++) {
+            auto keep_panels = [&] {
+                if (layer == 1 || layer == LAST) wait_at(gates.emptied[worker] + (layer < LAST), parity ^ 1);
+                if (layer == LAST) keep_inputs(inputs);
+                keep_values(this->input(worker, layer));
+            };
             UNROLLED_FOR (int i = 0; i < 16; i++)
-                values[i / 4].word[i % 4] = pack_with_relu(sums[2 * i], sums[2 * i + 1]);
+                values[i / 4].word[i % 4] = pack_with_relu<bf16>(sums[2 * i], sums[2 * i + 1]);
+            if (is_short(layer))
+                multiply_forwards<NARROW_SHORT_END, 4>(layer, keep_panels);
+            else
+                multiply_forwards<NARROW_WIDTH, 4>(layer, keep_panels);
         }
     }
 
@@ -145,20 +220,34 @@ template <int LAYERS, bool SHORT_END> struct NarrowMlp {
         return load<uint32_t, 1>(convert<bf16>(Vector<float, 2>{{first, second}}).at)[0];
     }
 
-    DEVICE float target_at(const char *from, int column) const {
-        if (!from || column >= args.layers[LAYERS - 1].outputs) return 0;
-        return args.targets.buffer.type == WICK_FLOAT32 ? reinterpret_cast<const float *>(from)[column]
-                                                        : read_element<float>(from, args.targets.buffer.type, column);
+    DEVICE bool has_float_targets() const { return args.targets.buffer.type == WICK_FLOAT32; }
+    static DEVICE const char *target_row(const char *found, int half) {
+        return from_lane(found, 16 + half * 8 + lane_index() / 4);
     }
 
-    // `first` has the targets of the first group, which were asked for before the forward pass.
-    DEVICE void compare(const char *const *targets, const float *first) {
+    DEVICE float target_at(const char *row, int group, int i, bool is_float) const {
+        int column = group * 8 + lane_index() % 4 * 2 + i % 2;
+        if (!row || column >= args.layers[LAST].outputs) return 0;
+        return is_float ? reinterpret_cast<const float *>(row)[column]
+                        : read_element<float>(row, args.targets.buffer.type, column);
+    }
+
+    DEVICE void fetch_first_targets(const char *found) {
+        const char *const rows[2] = {target_row(found, 0), target_row(found, 1)};
+        UNROLLED_FOR (int i = 0; i < 4; i++)
+            first_targets[i] = target_at(has_float_targets() ? rows[i / 2] : nullptr, 0, i, true);
+    }
+
+    DEVICE void compare(const char *found) {
+        const char *const rows[2] = {target_row(found, 0), target_row(found, 1)};
+        if (!has_float_targets())
+            UNROLLED_FOR (int i = 0; i < 4; i++) first_targets[i] = target_at(rows[i / 2], 0, i, false);
         UNROLLED_FOR (int group = 0; group < GROUPS; group++) {
             float slopes[4] = {};
-            if (!group || (!SHORT_END && group * 8 < args.layers[LAYERS - 1].outputs))
+            if (!group || (!SHORT_END && group * 8 < args.layers[LAST].outputs))
                 UNROLLED_FOR (int i = 0; i < 4; i++) {
-                    float target = group ? target_at(targets[i / 2], group * 8 + col + i % 2) : first[i],
-                          predicted = targets[i / 2] ? sums[group * 4 + i] : 0;
+                    float target = group ? target_at(rows[i / 2], group, i, has_float_targets()) : first_targets[i],
+                          predicted = rows[i / 2] ? sums[group * 4 + i] : 0;
                     loss += point_loss_value(LOSS_SQUARED_ERROR, predicted, target, 0.0f);
                     slopes[i] = args.scale * point_loss_slope(LOSS_SQUARED_ERROR, predicted, target, 0.0f);
                 }
@@ -168,118 +257,82 @@ template <int LAYERS, bool SHORT_END> struct NarrowMlp {
     }
 
     DEVICE void backwards() {
-        UNROLLED_FOR (int layer = LAYERS - 1; layer >= 0; layer--) {
-            if (layer) start_square_product<true, false>(sums, values, weights(layer), is_short(layer) ? 1 : 4);
-            keep_values(gradient(layer));
+        UNROLLED_FOR (int layer = LAST; layer >= 0; layer--) {
+            int steps = is_short(layer) ? 1 : 4;
+            if (layer) {
+                discard<32>(sums), pin<4>(values);
+                begin_products();
+                UNROLLED_FOR (int k = 0; k < steps; k++)
+                    multiply_fragment<bf16, NARROW_WIDTH, true>(sums, values[k], this->weights(layer), 16 * k, k);
+                commit_products();
+            }
+            if (LAST - layer == 2) wait_at(gates.emptied[worker] + LAST, parity);
+            if (LAST - layer == 4) wait_at(gates.emptied[worker] + LAST - 1, parity);
+            keep_values(this->gradient(worker, layer), steps);
             show_to_warpgroups();
-            __syncthreads();
-            begin_gradients();
-            if (is_short(layer))
-                add_short_gradient<true>(weight_sums[layer], input(layer), gradient(layer));
-            else
-                add_square_gradient(weight_sums[layer], gradient(layer), input(layer));
-            add_short_gradient<false>(bias_sums, gradient(layer), selector(layer));
-            commit_products();
+            this->arrive_as_warp(gates.filled[worker] + layer);
             if (!layer) break;
-            if (LAYERS >= 4 && layer == LAYERS - 3 && copies_inputs()) load_inputs(input(LAYERS - 1));
-            finish_square_product<1>(sums, values);
-            UNROLLED_FOR (int k = 0; k < 4; k++) {
-                Fragment results = load_matrices<false>(own_matrices(input(layer), k));
-                UNROLLED_FOR (int i = 0; i < 4; i++)
-                    values[k].word[i] =
-                        pack(sums[8 * k + 2 * i], sums[8 * k + 2 * i + 1]) & relu_passes(results.word[i]);
-            }
+            Fragment results[4];
+            UNROLLED_FOR (int k = 0; k < 4; k++)
+                results[k] = load_matrices<false>(own_matrices(this->input(worker, layer), k));
+            wait_for_products<0>();
+            pin<32>(sums), pin<4>(values);
+            UNROLLED_FOR (int i = 0; i < 16; i++)
+                values[i / 4].word[i % 4] =
+                    pack(sums[2 * i], sums[2 * i + 1]) & relu_passes<bf16>(results[i / 4].word[i % 4]);
         }
     }
 
-    DEVICE void finish_gradients() {
-        finish_sums<4>(bias_sums);
-        UNROLLED_FOR (int layer = 0; layer < LAYERS; layer++) {
-            if (is_short(layer))
-                finish_sums<4>(weight_sums[layer]);
-            else
-                finish_sums<32>(weight_sums[layer]);
-        }
-    }
-
-    DEVICE void store_parts() const {
-        UNROLLED_FOR (int layer = 0; layer < LAYERS; layer++) {
-            const narrow_layer &l = args.layers[layer];
-            int stride = round_to(l.inputs, ROW_ALIGNMENT);
-            UNROLLED_FOR (int half = 0; half < 2; half++) {
-                int own = row + half * 8;
-                UNROLLED_FOR (int i = 0; i < 2; i++)
-                    if (is_short(layer) && own < stride && col + i < l.outputs)
-                        l.weight_parts[(blockIdx.x * l.outputs + col + i) * stride + own] =
-                            weight_sums[layer][half * 2 + i];
-                if (own >= l.outputs) continue;
-                float *to = l.weight_parts + (blockIdx.x * l.outputs + own) * stride + col;
-                UNROLLED_FOR (int group = 0; group < GROUPS; group++)
-                    if (!is_short(layer) && group * 8 < stride)
-                        store(to + group * 8, Vector<float, 2>{{weight_sums[layer][group * 4 + half * 2],
-                                                                weight_sums[layer][group * 4 + half * 2 + 1]}});
-                if (l.bias_parts && col == (layer & ~1))
-                    l.bias_parts[blockIdx.x * round_to(l.outputs, ROW_ALIGNMENT) + own] =
-                        bias_sums[half * 2 + layer % 2];
-            }
-        }
-        float *warps = bias(0), total = sum_across_lanes(loss, 5);
-        if (lane_index() == 0) warps[warp_index()] = total;
-        __syncthreads();
-        total = (warps[0] + warps[1] + warps[2] + warps[3]) / args.layers[LAYERS - 1].outputs;
+    DEVICE void store_loss() const {
+        float own = sum_across_lanes(loss, 5), total = 0;
+        if (lane_index() == 0) gates.losses[warp_index()] = own;
+        sync_first_threads<WORKER_THREADS>();
         if (threadIdx.x) return;
-        args.loss_parts[blockIdx.x * ROW_ALIGNMENT] = total;
+        for (float part : gates.losses) total += part;
+        args.loss_parts[blockIdx.x * ROW_ALIGNMENT] = total / args.layers[LAST].outputs;
         if (!isfinite(total)) raise_alarm(args.run, ALARM_NOT_FINITE);
     }
 
-    DEVICE void run() {
-        int64_t first = blockIdx.x * NARROW_WIDTH;
-        rows = find_rows(first);
-        wait_for_previous(args.run);
-        stage_weights();
-        __syncthreads();
-        load_inputs(input(0));
-        wait_for_copies<0>();
-        show_to_warpgroups();
-        __syncthreads();
-        stamp(args.run, 3);
+    DEVICE void run(uint32_t first, const char *found) {
 #pragma unroll 1
-        while (first < args.rows) {
-            const char *targets[2] = {from_lane(rows, lane_index() / 4 * 2 + 1),
-                                      from_lane(rows, lane_index() / 4 * 2 + 17)};
-            float first_targets[4];
-            UNROLLED_FOR (int i = 0; i < 4; i++) first_targets[i] = target_at(targets[i / 2], col + i % 2);
-            rows = find_rows(first += gridDim.x * NARROW_WIDTH);
-            forwards();
-            compare(targets, first_targets);
+        for (; first < args.rows; parity ^= 1) {
+            forwards(found);
+            compare(found);
+            found = this->find_rows(first += NARROW_WORKERS * gridDim.x * NARROW_WIDTH);
             backwards();
-            finish_gradients();
-            if (LAYERS < 4 || !copies_inputs()) {
-                __syncthreads();
-                load_inputs(input(LAYERS - 1));
-            }
-            swapped = LAST_INPUT - swapped;
-            wait_for_copies<0>();
-            __syncwarp();
         }
-        __syncthreads();
         stamp(args.run, 4);
-        store_parts();
-        stamp(args.run, 5);
+        store_loss();
     }
 };
 
 template <int LAYERS, bool SHORT_END>
-__global__ void __launch_bounds__(WARPGROUP_THREADS, 2)
-    narrow_mlp_kernel(const __grid_constant__ narrow_mlp_args args) {
-    begin_kernel(args.run);
-    if constexpr (HAS_WARPGROUPS) NarrowMlp<LAYERS, SHORT_END>{args}.run();
+__global__ void __launch_bounds__(THREADS, 1) narrow_mlp_kernel(const __grid_constant__ narrow_mlp_args args) {
+    if constexpr (HAS_WARPGROUPS) {
+        __shared__ NarrowGates gates;
+        begin_kernel(args.run);
+        NarrowBlock<LAYERS, SHORT_END> block{args, gates};
+        int group = __shfl_sync(~0u, warp_index() / 4, 0);
+        uint32_t first = (blockIdx.x + group * gridDim.x) * NARROW_WIDTH;
+        const char *found = block.find_rows(first);
+        block.prepare();
+        wait_for_previous(args.run);
+        block.stage_weights();
+        stamp(args.run, 3);
+        if (group < NARROW_WORKERS) {
+            keep_registers<104>();
+            NarrowWorker<LAYERS, SHORT_END>{block, group}.run(first, found);
+        } else {
+            take_registers<200>();
+            block.sum_gradients();
+        }
+    }
 }
 
 template <int LAYERS, bool SHORT_END> static kernel_choice choose_layers(int layers) {
     if constexpr (LAYERS > 2)
         if (layers < LAYERS) return choose_layers<LAYERS - 1, SHORT_END>(layers);
-    return choose(narrow_mlp_kernel<LAYERS, SHORT_END>, NarrowMlp<LAYERS, SHORT_END>::BYTES + 1023);
+    return choose(narrow_mlp_kernel<LAYERS, SHORT_END>, NarrowBlock<LAYERS, SHORT_END>::BYTES + 1023);
 }
 
 kernel_choice choose_narrow_mlp(int layers, int outputs) {

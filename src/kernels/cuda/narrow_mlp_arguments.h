@@ -2,10 +2,14 @@
 #pragma once
 
 #include "kernels/cuda/arguments.h"
+#include "plan/narrow_mlp.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
+
+/* The warpgroups that go forwards and backwards. One more sums the gradients. */
+enum { NARROW_WORKERS = 3 };
 
 typedef struct {
     const char *weights;
@@ -14,15 +18,9 @@ typedef struct {
     int32_t inputs, outputs;
 } narrow_layer;
 
-/* A caller's buffer, or an earlier launch's value. */
-typedef struct {
-    buffer_args buffer;
-    sample_order order;
-} row_source;
-
 typedef struct {
     run_args run;
-    int32_t rows;
+    int32_t rows, inputs_are_whole;
     float scale; /* of the loss's gradient */
     row_source inputs, targets;
     float *loss_parts;

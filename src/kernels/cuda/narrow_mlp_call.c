@@ -1,20 +1,12 @@
 /* The arguments of the kernel for narrow networks on large batches. */
 #include "kernels/cuda/calls.h"
 
-static row_source source_of(const call_source *from, value_id x) {
-    const value *v = value_in(from, x);
-    if (v->producer >= from->launch->first_op)
-        return (row_source){buffer_of(from, program_producer(&from->plan->program, x)), from->run->order};
-    return (row_source){
-        {address_of(from, x), value_row_bytes(v), 1, (uint8_t)v->type, (uint8_t)wick_type_size(v->type), true}};
-}
-
 void describe_narrow_mlp(const call_source *from, kernel_call *call) {
     narrow_mlp_args *args = &call->args.narrow_mlp;
     int count = 0, left = 0;
     FOR_OPS (o, from->plan, from->launch) {
         if (o->kind == OP_PRODUCT && o->transposed) {
-            if (!count) args->inputs = source_of(from, o->in[0]);
+            if (!count) args->inputs = row_source_of(from, o->in[0]);
             args->layers[count] = (narrow_layer){address_of(from, o->in[1]), (const float *)address_of(from, o->in[2]),
                                                  .inputs = (int32_t)value_in(from, o->in[0])->cols,
                                                  .outputs = (int32_t)value_in(from, o->out[0])->cols};
@@ -28,10 +20,11 @@ void describe_narrow_mlp(const call_source *from, kernel_call *call) {
         args->rows = (int32_t)value_in(from, o->in[0])->rows;
 
         args->scale = (float)(o->scalar[0] / (double)value_in(from, o->in[0])->cols);
-        args->targets = source_of(from, o->in[1]);
+        args->targets = row_source_of(from, o->in[1]);
         args->loss_parts = (float *)address_of(from, o->out[1]);
         call->blocks = value_in(from, o->out[1])->parts;
     }
     call->kernel = choose_narrow_mlp(count, args->layers[count - 1].outputs);
-    call->threads = WARPGROUP_THREADS;
+    args->inputs_are_whole = has_whole_pieces(args->inputs.buffer, WICK_BFLOAT16, args->layers[0].inputs);
+    call->threads = (NARROW_WORKERS + 1) * WARPGROUP_THREADS;
 }

@@ -25,11 +25,11 @@ constexpr bool HAS_WARPGROUPS = false;
     "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
     "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define PRODUCT_OF(type, width) "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." #type "." #type " "
-#define PRODUCT(width) PRODUCT_OF(bf16, width)
 
 // In units of 16 bytes: the address of step k, the way to the next panel and to the next eight rows; then the swizzle.
-template <bool TRANSPOSED> DEVICE uint64_t describe_panels(const char *panels, int k) {
-    uint32_t low = (shared_address(panels) / 16 % (1 << 14) | 8192 / 16 << 16) + k * (TRANSPOSED ? 128 : 2) / 16;
+template <bool TRANSPOSED> DEVICE uint64_t describe_panels(const char *panels, int k, int apart = 8192) {
+    uint32_t low =
+        (shared_address(panels) / 16 % (1 << 14) | uint32_t(apart) / 16 << 16) + k * (TRANSPOSED ? 128 : 2) / 16;
     return low | uint64_t(1024 / 16 | 1 << 30) << 32;
 }
 
@@ -79,15 +79,15 @@ template <int COUNT> DEVICE void discard(float *sums) {
     IN_EITHER_TYPE(FORM, 136, FIRST_32 "," NEXT_32 ",%64,%65,%66,%67", 68, 69, 70, 71, 72, 73, 74,              \
                    THIRTY_TWO(sums, 0), THIRTY_TWO(sums, 32), FOUR(sums, 64))
 
-// 64 rows by WIDTH columns, over the 16 values from k on.
+// 64 rows by WIDTH columns, over the 16 values from k on. A transposed b's panels are `b_apart` bytes apart.
 template <class T, int WIDTH, bool A_TRANSPOSED, bool B_TRANSPOSED>
-DEVICE void multiply_panels(float *sums, const char *a, const char *b, int k, bool adds = true) {
+DEVICE void multiply_panels(float *sums, const char *a, const char *b, int k, bool adds = true, int b_apart = 8192) {
 #define FORM(type, width, registers, n0, n1, n2, n3, n4, n5, n6, ...)                                               \
     WARPGROUP_ASM("{.reg .pred adds; setp.ne.b32 adds, %" #n2                                                       \
                   ", 0;" PRODUCT_OF(type, width) "{" registers "}, %" #n0 ", %" #n1 ", adds, 1, 1, %" #n3 ", %" #n4 \
                                                  ";}"                                                               \
                   : __VA_ARGS__                                                                                     \
-                  : "l"(describe_panels<A_TRANSPOSED>(a, k)), "l"(describe_panels<B_TRANSPOSED>(b, k)),             \
+                  : "l"(describe_panels<A_TRANSPOSED>(a, k)), "l"(describe_panels<B_TRANSPOSED>(b, k, b_apart)),    \
                     "r"(int(adds)), "n"(int(A_TRANSPOSED)), "n"(int(B_TRANSPOSED)))
     IN_ANY_WIDTH(FORM)
 #undef FORM
@@ -155,73 +155,9 @@ template <class Work> DEVICE void add_int8_product(float *sums, const char *a, c
 #undef ALL_WHOLE
 }
 
-// From here on, all is in bfloat16. A 64 by 64 product of up to four fragments with one panel.
-template <bool B_TRANSPOSED, bool ADDS>
-DEVICE void start_square_product(float *sums, Fragment *a, const char *b, int steps = 4) {
-    if (!ADDS)
-        UNROLLED_FOR (int i = 0; i < 32; i++) asm volatile("" : "=f"(sums[i]));
-    WARPGROUP_ASM("wgmma.fence.sync.aligned;"
-                  : THIRTY_TWO(sums, 0), WORDS(a[0]), WORDS(a[1]), WORDS(a[2]), WORDS(a[3])::"memory");
-#define STEP(k, adds)                                                                           \
-    WARPGROUP_ASM(PRODUCT(64) "{" FIRST_32 "}, {%32,%33,%34,%35}, %36, %37, 1, 1, %38;"         \
-                  : THIRTY_TWO(sums, 0)                                                         \
-                  : "r"(a[k].word[0]), "r"(a[k].word[1]), "r"(a[k].word[2]), "r"(a[k].word[3]), \
-                    "l"(describe_panels<B_TRANSPOSED>(b, 16 * k)), "n"(int(adds)), "n"(int(B_TRANSPOSED)))
-    STEP(0, ADDS);
-    UNROLLED_FOR (int k = 1; k < steps; k++) STEP(k, true);
-#undef STEP
-    commit_products();
-}
-
-// LATER products, started after this one, may go on.
-template <int LATER> DEVICE void finish_square_product(float *sums, Fragment *a) {
-    WARPGROUP_ASM("wgmma.wait_group.sync.aligned %48;"
-                  : THIRTY_TWO(sums, 0), WORDS(a[0]), WORDS(a[1]), WORDS(a[2]), WORDS(a[3])
-                  : "n"(LATER)
-                  : "memory");
-}
-
-// The same for the panel's first eight rows.
-DEVICE void start_short_product(float *sums, Fragment *a, const char *b) {
-    WARPGROUP_ASM("wgmma.fence.sync.aligned;"
-                  : FOUR(sums, 0), WORDS(a[0]), WORDS(a[1]), WORDS(a[2]), WORDS(a[3])::"memory");
-    UNROLLED_FOR (int k = 0; k < 4; k++)
-        WARPGROUP_ASM(PRODUCT(8) "{%0,%1,%2,%3}, {%4,%5,%6,%7}, %8, 1, 1, 1, 0;"
-                      : FOUR(sums, 0)
-                      : "r"(a[k].word[0]), "r"(a[k].word[1]), "r"(a[k].word[2]), "r"(a[k].word[3]),
-                        "l"(describe_panels<false>(b, 16 * k)));
-    commit_products();
-}
-
-DEVICE void finish_short_product(float *sums, Fragment *a) {
-    WARPGROUP_ASM("wgmma.wait_group.sync.aligned 0;"
-                  : FOUR(sums, 0), WORDS(a[0]), WORDS(a[1]), WORDS(a[2]), WORDS(a[3])::"memory");
-}
-
-// The next two go between this and commit_products. They add a^T * b, of one panel each.
-DEVICE void begin_gradients() { WARPGROUP_ASM("wgmma.fence.sync.aligned;" ::: "memory"); }
-
-DEVICE void add_square_gradient(float *sums, const char *a, const char *b) {
-    UNROLLED_FOR (int k = 0; k < 64; k += 16)
-        WARPGROUP_ASM(PRODUCT(64) "{" FIRST_32 "}, %32, %33, 1, 1, 1, 1, 1;"
-                      : THIRTY_TWO(sums, 0)
-                      : "l"(describe_panels<true>(a, k)), "l"(describe_panels<true>(b, k)));
-}
-
-// For b's first eight columns, or rows if it is not transposed.
-template <bool B_TRANSPOSED> DEVICE void add_short_gradient(float *sums, const char *a, const char *b) {
-    UNROLLED_FOR (int k = 0; k < 64; k += 16)
-        WARPGROUP_ASM(PRODUCT(8) "{%0,%1,%2,%3}, %4, %5, 1, 1, 1, 1, %6;"
-                      : FOUR(sums, 0)
-                      : "l"(describe_panels<true>(a, k)), "l"(describe_panels<B_TRANSPOSED>(b, k)),
-                        "n"(int(B_TRANSPOSED)));
-}
-
-// Waits for all products, after which the sums may be read.
-template <int COUNT> DEVICE void finish_sums(float *sums) {
-    WARPGROUP_ASM("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-    UNROLLED_FOR (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
-}
+// A whole warpgroup changes its threads' share of the block's registers. More come once others have given them up.
+template <int COUNT> DEVICE void keep_registers() { WARPGROUP_ASM("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void take_registers() { WARPGROUP_ASM("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 // The reverse of load_matrices.
 DEVICE void store_matrices(char *row, const Fragment &f) {
@@ -236,16 +172,22 @@ DEVICE void store_transposed_matrices(char *row, const Fragment &f) {
                   : "memory");
 }
 
-// ReLU and its slope on a pair of bfloat16, in one instruction each. NaN passes, as in the formulas.
-DEVICE uint32_t pack_with_relu(float first, float second) {
+// ReLU and its slope on a pair of 16-bit values, in one instruction each. NaN passes, as in the formulas.
+template <class T> DEVICE uint32_t pack_with_relu(float first, float second) {
     uint32_t pair = 0;
-    WARPGROUP_ASM("cvt.rn.relu.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+    if constexpr (std::is_same_v<T, __half>)
+        WARPGROUP_ASM("cvt.rn.relu.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+    else
+        WARPGROUP_ASM("cvt.rn.relu.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
     return pair;
 }
 
-DEVICE uint32_t relu_passes(uint32_t results) {
+template <class T> DEVICE uint32_t relu_passes(uint32_t results) {
     uint32_t mask = 0;
-    WARPGROUP_ASM("set.gtu.u32.bf16x2 %0, %1, %2;" : "=r"(mask) : "r"(results), "r"(0));
+    if constexpr (std::is_same_v<T, __half>)
+        WARPGROUP_ASM("set.gtu.u32.f16x2 %0, %1, %2;" : "=r"(mask) : "r"(results), "r"(0));
+    else
+        WARPGROUP_ASM("set.gtu.u32.bf16x2 %0, %1, %2;" : "=r"(mask) : "r"(results), "r"(0));
     return mask;
 }
 
@@ -257,7 +199,6 @@ DEVICE uint32_t relu_passes(uint32_t results) {
 #undef FIRST_16
 #undef FIRST_32
 #undef NEXT_32
-#undef PRODUCT
 #undef PRODUCT_OF
 #undef IN_EITHER_TYPE
 #undef IN_ANY_WIDTH

@@ -6,26 +6,22 @@
 constexpr bool HAS_WARPGROUPS = true;
 
 inline void show_to_warpgroups() {}
-inline void begin_gradients() {}
 inline void begin_products() {}
 inline void commit_products() {}
 template <int LATER> void wait_for_products() {}
 template <int COUNT, class Register> void pin(Register *) {}
 template <int COUNT> void discard(float *sums) { std::fill_n(sums, COUNT, NAN); }
-inline void finish_short_product(float *, Fragment *) {}
-template <int LATER> void finish_square_product(float *, Fragment *) {}
-template <int COUNT> void finish_sums(float *) {}
+template <int COUNT> void keep_registers() {}
+template <int COUNT> void take_registers() {}
 
-inline float half_of(uint32_t pair, int second) { return part_of<__nv_bfloat16>(pair, 16 * second); }
-
-inline uint16_t bits_in_panels(const char *panels, int row, int col) {
-    return *reinterpret_cast<const uint16_t *>(panels + col / 64 * 8192 + row * 128 + (col / 8 ^ row) % 8 * 16 +
+inline uint16_t bits_in_panels(const char *panels, int row, int col, int apart = 8192) {
+    return *reinterpret_cast<const uint16_t *>(panels + col / 64 * apart + row * 128 + (col / 8 ^ row) % 8 * 16 +
                                                col % 8 * 2);
 }
 
-template <class T = __nv_bfloat16> auto in_panels(const char *panels, bool transposed) {
+template <class T> auto in_panels(const char *panels, bool transposed, int apart = 8192) {
     return [=](int own, int k) {
-        return part_of<T>(bits_in_panels(panels, transposed ? k : own, transposed ? own : k), 0);
+        return part_of<T>(bits_in_panels(panels, transposed ? k : own, transposed ? own : k, apart), 0);
     };
 }
 
@@ -33,10 +29,6 @@ template <class Visit> void for_terms(int count, Visit visit) {
     int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, col = threadIdx.x % 4 * 2;
     for (int i = 0; i < count; i++)
         for (int k = 0; k < 64; k++) visit(i, row + i / 2 % 2 * 8, col + i % 2 + i / 4 * 8, k);
-}
-
-template <class A, class B> void add_products(float *sums, int count, A a, B b) {
-    for_terms(count, [&](int i, int row, int col, int k) { sums[i] += a(row, k) * b(col, k); });
 }
 
 template <class Work> void add_int8_product(float *sums, const char *a, const char *b, Work meanwhile) {
@@ -59,8 +51,8 @@ template <int WIDTH, class A, class B> void add_step(float *sums, A a, B b, int 
 }
 
 template <class T, int WIDTH, bool A_TRANSPOSED, bool B_TRANSPOSED>
-void multiply_panels(float *sums, const char *a, const char *b, int k, bool adds = true) {
-    add_step<WIDTH>(sums, in_panels<T>(a, A_TRANSPOSED), in_panels<T>(b, B_TRANSPOSED), k, adds);
+void multiply_panels(float *sums, const char *a, const char *b, int k, bool adds = true, int b_apart = 8192) {
+    add_step<WIDTH>(sums, in_panels<T>(a, A_TRANSPOSED), in_panels<T>(b, B_TRANSPOSED, b_apart), k, adds);
     __syncwarp();
 }
 
@@ -89,32 +81,6 @@ inline void copy_box(char *to, const void *map, int first_row, int first_byte, u
     emulate_arrival(gate, 0, -from.box_rows * 128);
 }
 
-template <bool B_TRANSPOSED, bool ADDS>
-void start_square_product(float *sums, Fragment *a, const char *b, int steps = 4, int count = 32) {
-    uint32_t quad[4][4][4] = {}; // fragment, lane, word
-    for (int k = 0; k < steps; k++) {
-        const lane_words *lanes = emulate_exchange(&a[k], sizeof *a);
-        for (int lane = 0; lane < 4; lane++) memcpy(quad[k][lane], lanes[(threadIdx.x & 28) + lane], sizeof *a);
-    }
-    if (!ADDS) std::fill_n(sums, 32, 0.0f);
-    add_products(
-        sums, count,
-        [&](int row, int k) { return half_of(quad[k / 16][k / 2 % 4][row / 8 % 2 + k / 8 % 2 * 2], k % 2); },
-        in_panels(b, B_TRANSPOSED));
-}
-
-inline void start_short_product(float *sums, Fragment *a, const char *b) {
-    start_square_product<false, true>(sums, a, b, 4, 4);
-}
-
-inline void add_square_gradient(float *sums, const char *a, const char *b) {
-    add_products(sums, 32, in_panels(a, true), in_panels(b, true));
-}
-
-template <bool B_TRANSPOSED> void add_short_gradient(float *sums, const char *a, const char *b) {
-    add_products(sums, 4, in_panels(a, true), in_panels(b, B_TRANSPOSED));
-}
-
 inline void store_matrices(char *row, const Fragment &f) {
     const lane_words *lanes = emulate_exchange(&f, sizeof f);
     for (int i = 0; i < 4; i++)
@@ -128,10 +94,11 @@ inline void store_transposed_matrices(char *row, const Fragment &f) {
             lanes[i * 4 + threadIdx.x % 8 / 2][threadIdx.x % 32 / 8] >> threadIdx.x % 2 * 16;
 }
 
-inline uint32_t pack_with_relu(float first, float second) {
-    return same_bits<uint32_t>(__floats2bfloat162_rn(first < 0 ? 0 : first, second < 0 ? 0 : second));
+template <class T> uint32_t pack_with_relu(float first, float second) {
+    return same_bits<uint16_t>(T(first < 0 ? 0 : first)) | uint32_t(same_bits<uint16_t>(T(second < 0 ? 0 : second)))
+                                                               << 16;
 }
 
-inline uint32_t relu_passes(uint32_t results) {
-    return (half_of(results, 0) <= 0 ? 0 : 0xffff) | (half_of(results, 1) <= 0 ? 0 : 0xffff0000);
+template <class T> uint32_t relu_passes(uint32_t results) {
+    return (part_of<T>(results, 0) <= 0 ? 0 : 0xffff) | (part_of<T>(results, 16) <= 0 ? 0 : 0xffff0000);
 }
