@@ -57,7 +57,7 @@ template <class Copier, bool TRANSPOSED> struct PlaneSplitter {
 // A huge tile, of which each warpgroup has 64 rows.
 template <bool A_TRANSPOSED, bool B_TRANSPOSED, class A, class B, class Visit>
 DEVICE void multiply_by_planes(float *sums, const A &a, const B &b, int inner, char *shared, Visit visit) {
-    constexpr int COUNT = HUGE_TILE / 2;
+    constexpr int COUNT = HUGE_TILE / 2, LAST = 2 * PLANE_PRODUCTS - 1;
     PlaneSplitter<A, A_TRANSPOSED> left{a};
     PlaneSplitter<B, B_TRANSPOSED> right{b};
     float part[COUNT] = {};
@@ -75,29 +75,36 @@ DEVICE void multiply_by_planes(float *sums, const A &a, const B &b, int inner, c
         if (piece < 4) left.split(piece, planes_of(stage, 0), stage % 2);
         if (piece >= 4) right.split(piece - 4, planes_of(stage, 1), stage % 2);
     };
-    left.fetch(0);
-    right.fetch(0);
-    left.prefetch(PLANE_STEP);
-    UNROLLED_FOR (int piece = 0; piece < 8; piece++) split(0, piece);
-#pragma unroll 1
-    for (int stage = 0; stage * PLANE_STEP < inner; stage++) {
-        show_to_warpgroups(); // this waits for all loads, so the next ones start only now
-        left.fetch((stage + 1) * PLANE_STEP);
-        right.fetch((stage + 1) * PLANE_STEP);
+    auto fetch = [&](int stage) {
+        left.fetch(stage * PLANE_STEP);
+        right.fetch(stage * PLANE_STEP);
         left.prefetch((stage + 2) * PLANE_STEP);
         if (A_TRANSPOSED) right.prefetch((stage + 2) * PLANE_STEP);
-        __syncthreads();
-        add_part();
+    };
+    left.prefetch(PLANE_STEP);
+    fetch(0);
+#pragma unroll 1
+    for (int stage = 0; stage < 2; stage++) {
+        UNROLLED_FOR (int piece = 0; piece < 8; piece++) split(stage, piece);
+        if (stage) show_to_warpgroups();
+        fetch(stage + 1);
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int stage = 0; stage * PLANE_STEP < inner; stage++) {
         pin<COUNT>(part);
         begin_products();
-        // Only a few products can wait in line, so the next stage is split in between.
-        UNROLLED_FOR (int i = 0; i < 2 * PLANE_PRODUCTS; i++) {
+        // Only a few products can wait in line, so the stage after the next is split in between.
+        UNROLLED_FOR (int i = 0; i < LAST + 1; i++) {
             multiply_panels<bf16, HUGE_TILE, A_TRANSPOSED, B_TRANSPOSED>(
                 part, planes_of(stage, 0) + left_plane(i / 2) * PLANE_BYTES + own_panel,
                 planes_of(stage, 1) + right_plane(i / 2) * PLANE_BYTES, stage % 2 * PLANE_STEP + i % 2 * 16, i);
-            if (i == 2 * PLANE_PRODUCTS - 1) commit_products();
-            if (i >= 4) split(stage + 1, i - 4);
+            if (i == LAST) commit_products();
+            if (i >= 1 && i <= 8) split(stage + 2, i - 1);
+            if (i == 8) show_to_warpgroups(), fetch(stage + 3); // the first waits for all loads
+            // The warpgroups meet half a stage apart, so that one multiplies while the other adds up.
+            if (i == LAST / 2 || i == LAST) sync_first_threads<BLOCK_THREADS>((i == LAST) == !own_panel);
         }
+        add_part();
     }
-    add_part();
 }

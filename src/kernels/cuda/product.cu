@@ -69,19 +69,19 @@ template <class T> struct OperandLoader {
 
 // A huge tile's epilogue is not hidden behind another's product, so the usual functions have a loop of their
 // own.
-template <class T, function F, class Block>
+template <class T, function F, class Block, int N>
 DEVICE void finish_whole_tile(const product_args &args, const Block &block, int first_row, int first_col,
-                              const Reals<T, 8> &bias) {
-    constexpr int STEP = BLOCK_THREADS * 8 / HUGE_TILE, COUNT = HUGE_TILE / STEP;
+                              const Reals<T, N> &bias) {
+    constexpr int STEP = BLOCK_THREADS * N / HUGE_TILE, COUNT = HUGE_TILE / STEP;
     constexpr bool IS_SLOPE = F == FN_RELU_SLOPE || F == FN_GELU_SLOPE || F == FN_GELU_TANH_SLOPE;
-    int row = threadIdx.x / (HUGE_TILE / 8), col = threadIdx.x % (HUGE_TILE / 8) * 8, step = STEP * args.out.row_bytes;
+    int row = threadIdx.x / (HUGE_TILE / N), col = threadIdx.x % (HUGE_TILE / N) * N, step = STEP * args.out.row_bytes;
     int64_t offset = int64_t(first_row + row) * args.out.row_bytes + (first_col + col) * sizeof(T);
-    Vector<T, 8> others[COUNT] = {};
+    Vector<T, N> others[COUNT] = {};
     if (IS_SLOPE)
-        UNROLLED_FOR (int i = 0; i < COUNT; i++) others[i] = load<T, 8>(args.other.data + offset + i * step);
+        UNROLLED_FOR (int i = 0; i < COUNT; i++) others[i] = load<T, N>(args.other.data + offset + i * step);
     UNROLLED_FOR (int at = 0; at < COUNT; at++, offset += step) {
-        Reals<T, 8> sums = block.template sums<8>(row + at * STEP, col);
-        UNROLLED_FOR (int i = 0; i < 8 && !IS_SLOPE; i++) sums[i] += bias[i];
+        Reals<T, N> sums = block.template sums<N>(row + at * STEP, col);
+        UNROLLED_FOR (int i = 0; i < N && !IS_SLOPE; i++) sums[i] += bias[i];
         if (!IS_SLOPE && args.bare.data) store(args.bare.data + offset, convert<T>(sums));
         store(args.out.data + offset,
               convert<T>(apply_each<F>(sums, convert<Real<T>>(others[at]), Real<T>(0), Real<T>(0))));
@@ -116,8 +116,8 @@ __global__ void __launch_bounds__(BLOCK_THREADS, SIZE == TILE_SMALL && sizeof(T)
     product_kernel(const __grid_constant__ product_args args) {
     using Block = BlockProduct<Operand, SIZE, false, !TRANSPOSED, LOADS>;
     // A thread takes N values in each of a few rows.
-    constexpr int N = SIZE == TILE_HUGE ? 8 : Block::WIDTH / 8, GROUPS = Block::WIDTH / N,
-                  ROW_STEP = BLOCK_THREADS / GROUPS, AT_ONCE = SIZE == TILE_HUGE ? 2 : 1;
+    constexpr int N = SIZE == TILE_HUGE ? 16 / sizeof(T) : Block::WIDTH / 8, GROUPS = Block::WIDTH / N,
+                  ROW_STEP = BLOCK_THREADS / GROUPS, AT_ONCE = SIZE == TILE_HUGE ? sizeof(T) : 1;
     begin_kernel(args.run);
     int across = (args.cols + Block::WIDTH - 1) / Block::WIDTH;
     int part = SIZE == TILE_SMALL ? 0 : quotient(blockIdx.x, args.tiles), index = blockIdx.x - part * args.tiles,

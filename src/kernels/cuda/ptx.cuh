@@ -88,7 +88,10 @@ template <int STILL_PENDING> DEVICE void wait_for_copies() {
 }
 
 // A barrier for the block's first threads.
-template <int THREADS> DEVICE void sync_first_threads() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
+template <int THREADS> DEVICE void sync_first_threads(bool here = true) {
+    asm volatile("{.reg .pred here; setp.ne.b32 here, %1, 0; @here bar.sync 1, %0;}" ::"n"(THREADS), "r"(int(here))
+                 : "memory");
+}
 
 #if __CUDA_ARCH__ >= 800
 #define GATE_ASM asm volatile

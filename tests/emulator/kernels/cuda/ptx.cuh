@@ -80,7 +80,9 @@ template <int BYTES> void copy_or_clear(char *to, const char *from, bool exists)
 inline void commit_copies() { emulate_commit(); }
 template <int STILL_PENDING> void wait_for_copies() { emulate_wait(STILL_PENDING); }
 
-template <int THREADS> void sync_first_threads() { emulate_barrier(THREADS, 1); }
+template <int THREADS> void sync_first_threads(bool here = true) {
+    if (here) emulate_barrier(THREADS, 1);
+}
 inline void make_gate(uint64_t *gate, int count) { emulate_gate(gate, count); }
 inline void arrive_at(uint64_t *gate) { emulate_arrival(gate, 1, 0); }
 inline void arrive_after_copies(uint64_t *) { emulate_check(false, "the emulator copies whole boxes"); }
