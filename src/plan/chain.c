@@ -30,10 +30,6 @@ static bool leaves_chain(const layout *c, const value *v) {
     return v->space != SPACE_ARENA || v->last_reader >= c->first_op + c->op_count;
 }
 
-bool continues_maps(const program *p, const op *o) {
-    return o->kind == OP_MAP && o[-1].kind == OP_MAP && value_of(p, o->out[0])->cols == value_of(p, o[-1].out[0])->cols;
-}
-
 /* Within a step of maps, a thread is safe from the others only in its own part of a slot. So a result may replace an
  * earlier one that is laid out alike, and nothing else. */
 static void inherit_within_maps(layout *c, int own, int op_index) {
@@ -87,7 +83,8 @@ static void find_slots(layout *c, const program *p, int first_op, int op_count, 
     for (int index = first_op, step = index; index < first_op + op_count; index++) {
         const op *o = &p->ops.items[index];
         bool streams = stream_stages && o->kind == OP_PRODUCT;
-        if (index == first_op || !continues_maps(p, o)) step = index, bytes += STEP_BYTES;
+        step = streams ? index : first_of_step(p, step, o);
+        if (step == index || o->kind != OP_MAP) bytes += STEP_BYTES;
         bytes += streams                                                          ? SOURCE_BYTES
                  : o->kind == OP_MAP || o->kind == OP_LOAD || o->kind == OP_STORE ? LIST_ITEM_BYTES
                                                                                   : 0;
@@ -194,6 +191,10 @@ static int choose_tile_rows(layout *c, int64_t rows, const target *t) {
                           : (crowded || tile_rows * widest < 512) && tile_rows < smaller(rows, MAX_CHAIN_ROWS);
         if (!wanted || !fits_in(c, 2 * tile_rows, t->shared_bytes / 2)) return tile_rows;
     }
+}
+
+bool continues_maps(const program *p, const op *o) {
+    return o->kind == OP_MAP && first_of_step(p, (int)(o - 1 - p->ops.items), o) < o - p->ops.items;
 }
 
 static bool is_early_op(const layout *c, const op *o) {

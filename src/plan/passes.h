@@ -16,6 +16,8 @@ void fuse_norms(program *p);
 void extend_convolutions(program *p, const target *t);
 void fuse_pooled_gates(program *p);
 
+/* branches.c */
+void align_branches(program *p);
 /* precision.c */
 void choose_types(program *p, const target *t);
 /* recompute.c */

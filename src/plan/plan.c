@@ -52,6 +52,7 @@ wick_status plan_build(plan *result, program *source, const target *t) {
     if (t->fuse && target_is_gpu(t)) fuse_training_norms(p, t);
     split_image_sums(p, t);
     if (p->failed) return NO_MEMORY();
+    if (t->fuse && target_is_gpu(t) && !result->narrow.op_count && !getenv("NOALIGN")) align_branches(p);
     TRY(schedule(result, t));
     return place_values(result, t);
 }

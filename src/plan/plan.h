@@ -133,7 +133,10 @@ bool plan_can_release_at_once(const plan *pl, const launch *l);
 bool gradients_are_huge(const program *p, const op *first, int count, const target *t);
 /* The blocks for one part of such a gradient. */
 int64_t huge_gradient_blocks(int64_t rows, int64_t cols, const target *t);
-/* Whether an op is a map that each thread can apply to its own results of the op before, without a barrier. */
+/* The ops from `first` on need no barrier between them in a chain. Returns `first` if this op can be one more of them,
+ * and else its own index. Maps of one width leave each thread its own values; products must not need each other. */
+int first_of_step(const program *p, int first, const op *o);
+/* Whether an op is a map in one step with the op before it. */
 bool continues_maps(const program *p, const op *o);
 /* The stages that a product's weights take, if they are streamed. */
 int64_t stream_stages_for(const program *p, const op *o);

@@ -161,7 +161,7 @@ template <class T, chain_kind KIND> DEVICE void run_chain(const chain_args &args
             }();
             bool sends = MAY_SEND && index < 64 && args.sending_steps >> index & 1;
             if (sends) show_to_warpgroups();
-            if (KIND != CHAIN_OF_BASIC_STEPS || !step.skips_barrier) tile.sync();
+            if (!step.skips_barrier) tile.sync();
             if (sends) send_before(tile, index);
             stamp(args.run, 3 + index);
             if constexpr (KIND == CHAIN_OF_BASIC_STEPS)

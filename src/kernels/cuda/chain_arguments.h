@@ -52,8 +52,7 @@ typedef enum {
 
 /* An op, with all worked out that the host can: a lone warp needs about five cycles for each instruction. Neighbouring
  * maps of one width are one step, which names `in_cols` map_lines from `index` on. A streamed product's `index`,
- * `shift`, `groups` and `first_draw` are its first stage, that stage's parity, its boxes' rows and the number of its
- * source. */
+ * `shift` and `groups` are its first stage, that stage's parity, and its boxes' rows. */
 typedef struct {
     uint8_t kind, variant;
     uint8_t present, narrow; /* a bit for each operand */
@@ -66,7 +65,11 @@ typedef struct {
     uint32_t reciprocal; /* of `groups` */
     /* The inputs, then the outputs. For an operand that stays in memory, `at` is the number of a move. */
     slot_args operands[ROW_OP_INPUTS + ROW_OP_OUTPUTS];
-    uint32_t first_draw;
+    union {
+        uint32_t first_draw;
+        uint32_t first_warp; /* that has a tile of a product */
+        uint32_t source;     /* of a streamed product's weights */
+    };
     scalar_pair scalar;
 } chain_step;
 

@@ -177,7 +177,7 @@ static void stream_weights(chain_builder *b, const op *o, chain_step *step) {
     step->groups =
         (int32_t)smaller(target_has_pipes(b->from->target) ? STREAM_COLS : round_up(weights->rows, 16),
                          o->transposed ? STREAM_COLS : STREAM_INNER_BYTES / (int64_t)wick_type_size(weights->type));
-    step->first_draw = (uint32_t)b->source_count;
+    step->source = (uint32_t)b->source_count;
     bool is_usual = is_narrow(b, o->out[0]) && (!o->in[3] || is_narrow(b, o->in[3])) && (o->transposed || !o->in[2]) &&
                     (!o->out[1] || (is_narrow(b, o->out[1]) && !o->in[3] && o->variant != FN_COPY));
     step->form = is_usual ? PRODUCT_NARROW : PRODUCT_ANY;
@@ -220,6 +220,7 @@ static void add_step(chain_builder *b, const op *o) {
     }
     if (o->kind == OP_PRODUCT) {
         step->form = (uint8_t)form_of(b, o);
+        step->first_warp = 0;
         step->shift = (uint8_t)shift_for(b->args->tile_rows / 16);
         step->groups = (int32_t)divide_up(out->cols, 16) << step->shift;
         if (b->from->launch->stream_stages) stream_weights(b, o, step);
@@ -281,9 +282,18 @@ static chain_kind kind_of_chain(const call_source *from) {
                                       : CHAIN_OF_ANY_STEPS;
 }
 
+/* Products that do not need each other run side by side, on different warps. */
 static void add_steps(chain_builder *b, bool early) {
-    FOR_OPS (o, b->from->plan, b->from->launch)
-        if (early == is_early(b, o)) (starts_a_step(b, o) ? add_step : add_line)(b, o);
+    int first = b->from->launch->first_op;
+    FOR_OPS (o, b->from->plan, b->from->launch) {
+        first = first_of_step(b->program, first, o);
+        if (early != is_early(b, o)) continue;
+        (starts_a_step(b, o) ? add_step : add_line)(b, o);
+        if (o->kind != OP_PRODUCT || first == o - b->program->ops.items || b->from->launch->stream_stages) continue;
+        chain_step *step = &b->steps[b->args->step_count - 1];
+        step->skips_barrier = true;
+        step->first_warp = step[-1].first_warp + (uint32_t)step[-1].groups;
+    }
 }
 
 /* Returns where the list starts. */
@@ -314,7 +324,7 @@ static size_t describe_with_threads(const call_source *from, chain_args *args, i
     for (chain_step *step = b.steps; step < b.steps + args->step_count; step++)
         if (step->form == LABELS && b.buffers[step->index].rows_per_sample != args->rows_per_sample) step->form = PLAIN;
     /* A label is loaded by the thread that found its sample. */
-    if (args->early_steps) b.steps[0].skips_barrier = b.steps[0].holds_integers;
+    if (args->early_steps) b.steps[0].skips_barrier = b.steps[0].form == LABELS;
     size_t end = sizeof *args + (size_t)args->step_count * sizeof *b.steps;
     args->lines_at = append_list(args, &end, b.lines, sizeof *b.lines, b.line_count);
     args->moves_at = append_list(args, &end, b.moves, sizeof *b.moves, b.move_count);

@@ -135,7 +135,8 @@ template <class T, class Tile, class Lane = TileLane<T>> struct ProductTile {
 
 template <class T, class Tile> DEVICE void any_product_step(const Tile &tile, const chain_step &step) {
 #pragma unroll 1
-    for (int index = tile.warp; index < step.groups; index += Tile::THREADS / 32) {
+    for (int index = (tile.warp - step.first_warp) % (Tile::THREADS / 32); index < step.groups;
+         index += Tile::THREADS / 32) {
         ProductTile<T, Tile> own{tile, step, {(index & ((1 << step.shift) - 1)) * 16, (index >> step.shift) * 16}};
         TileValue<T> a = tile.in(step, 0), b = tile.in(step, 1);
         own.begin();

@@ -39,7 +39,7 @@ template <class T, class Tile> DEVICE void copy_streams(const Tile &tile, PipeGa
     for (int index = args.early_steps; index < args.step_count; index++) {
         const chain_step &step = step_of(args, index);
         if (step.kind != OP_PRODUCT) continue;
-        const box_source &source = item_of<box_source>(args, args.sources_at, step.first_draw);
+        const box_source &source = item_of<box_source>(args, args.sources_at, step.source);
         int side = step.transposed ? STREAM_STEP<T> : STREAM_COLS,
             box_bytes = STREAM_STAGE_BYTES / side / sizeof(T) * BOX_BYTES;
 #pragma unroll 1
