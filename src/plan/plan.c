@@ -52,7 +52,7 @@ wick_status plan_build(plan *result, program *source, const target *t) {
     if (t->fuse && target_is_gpu(t)) fuse_training_norms(p, t);
     split_image_sums(p, t);
     if (p->failed) return NO_MEMORY();
-    if (t->fuse && target_is_gpu(t) && !result->narrow.op_count && !getenv("NOALIGN")) align_branches(p);
+    if (t->fuse && target_is_gpu(t) && !result->narrow.op_count) align_branches(p);
     TRY(schedule(result, t));
     return place_values(result, t);
 }
@@ -64,16 +64,15 @@ void plan_free(plan *result) {
     *result = (plan){0};
 }
 
-/* A convolution or an update takes longer to get ready than these take to run. */
-static bool is_short_before_slow(const plan *pl, const launch *l) {
-    if (l == pl->launches.items || l + 1 == pl->launches.items + pl->launches.count) return false;
-    if (l->kind == LAUNCH_SQUARES) return l[1].kind == LAUNCH_UPDATE && l[-1].kind == LAUNCH_COLLECT;
-    return (l->kind == LAUNCH_COEFFICIENTS || l->kind == LAUNCH_IMAGE) && l[1].kind == LAUNCH_CONV;
+/* A convolution takes longer to get ready than these take to run. */
+static bool is_short_before_conv(const plan *pl, const launch *l) {
+    return (l->kind == LAUNCH_COEFFICIENTS || l->kind == LAUNCH_IMAGE) && l > pl->launches.items &&
+           l + 1 < pl->launches.items + pl->launches.count && l[1].kind == LAUNCH_CONV;
 }
 
 bool plan_can_read_early(const plan *pl, const launch *l, value_id x) {
     const launch *previous = l > pl->launches.items ? l - 1 : l + pl->launches.count - 1;
-    const launch *earliest = previous - is_short_before_slow(pl, previous); /* that may still run */
+    const launch *earliest = previous - is_short_before_conv(pl, previous); /* that may still run */
     const value *v = value_of(&pl->program, value_root(&pl->program, x));
     if (v->space == SPACE_ARENA) return previous < l && v->producer < earliest->first_op;
     return !((previous->written_spaces | earliest->written_spaces) >> v->space & 1);
@@ -82,7 +81,7 @@ bool plan_can_read_early(const plan *pl, const launch *l, value_id x) {
 /* A step's first launch has a long way to its data. It reads nothing early that the last two launches write, unless
  * the one before the last updates weights too. */
 bool plan_can_release_at_once(const plan *pl, const launch *l) {
-    if (is_short_before_slow(pl, l)) return true;
+    if (is_short_before_conv(pl, l)) return true;
     return pl->launches.count > 1 && !pl->program.loads_own_stores &&
            l == pl->launches.items + pl->launches.count - 1 &&
            !(l[-1].written_spaces & ~l->written_spaces & ~(1u << SPACE_ARENA | 1u << SPACE_GRADIENTS));
