@@ -64,7 +64,8 @@ wick_status find_input(const wick_model *model, const char *name, int position, 
     return REFUSE("there are more arrays than the model's inputs, which are %s", known.text);
 }
 
-wick_status find_output(const wick_model *model, const char *name, int position, int *node_index) {
+/* The node that an output buffer stands for. */
+static wick_status find_output(const wick_model *model, const char *name, int position, int *node_index) {
     const wick_graph *graph = model->graph;
     if (!name && position >= graph->outputs.count)
         return REFUSE("there are more buffers than the model's %d outputs", graph->outputs.count);

@@ -201,8 +201,6 @@ wick_status check_no_overlap(const binding *b);
 void call_begin(const wick_model *model, call *c, run_kind kind);
 /* Also sets the request's batch and lengths. */
 wick_status bind_inputs(wick_model *model, call *c, const wick_buffer *inputs, int count);
-/* The node that an output buffer stands for. */
-wick_status find_output(const wick_model *model, const char *name, int position, int *node_index);
 wick_status find_input(const wick_model *model, const char *name, int position, int *found);
 wick_status request_outputs(const wick_model *model, call *c, const wick_buffer *outputs, int count);
 /* Binds a buffer that must hold a node's batch of `shape`. */
@@ -214,9 +212,7 @@ wick_status check_batch_limit(const wick_model *model, int64_t batch);
 
 /* parameters.c. A parameter's index, or -1. */
 int find_parameter(const wick_model *model, const char *name);
-/* Reads or writes, as the binding says, a parameter's weights, gradient or moment. */
-wick_status parameter_transfer(wick_model *model, int index, space s, binding buffer);
-/* The same, for dense host memory. */
+/* Read or write a parameter's weights, gradient or moment, in dense host memory. */
 wick_status parameter_read(wick_model *model, int index, space s, wick_type type, void *to);
 wick_status parameter_write(wick_model *model, int index, space s, wick_type type, const void *from);
 

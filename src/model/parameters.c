@@ -15,7 +15,8 @@ int find_parameter(const wick_model *model, const char *name) {
     return -1;
 }
 
-wick_status parameter_transfer(wick_model *model, int index, space s, binding buffer) {
+/* Reads or writes, as the binding says. */
+static wick_status parameter_transfer(wick_model *model, int index, space s, binding buffer) {
     program p;
     TRY(program_init(&p, model->device->real));
     value place = parameter_value(model, index, s);

@@ -36,12 +36,12 @@ void gpu_release(cuda_device *d, char *memory) {
 
 wick_status ring_open(cuda_device *d) {
     void *memory;
-    TRY(CUDA(cuMemHostAlloc, &memory, RING_SEGMENTS * SEGMENT_BYTES + 2 * sizeof *d->doorbell,
+    TRY(CUDA(cuMemHostAlloc, &memory, RING_SEGMENTS * SEGMENT_BYTES + 2 * STAGING_ALIGNMENT,
              CU_MEMHOSTALLOC_DEVICEMAP));
     d->ring.memory = memory;
     d->doorbell = (uint32_t *)(d->ring.memory + (size_t)RING_SEGMENTS * SEGMENT_BYTES);
     *d->doorbell = 0;
-    d->end_bell = d->doorbell + 1;
+    d->end_bell = d->doorbell + STAGING_ALIGNMENT / sizeof *d->doorbell; /* in a cache line of its own */
     for (int i = 0; i < RING_SEGMENTS; i++) TRY(CUDA(cuEventCreate, &d->ring.drained[i], CU_EVENT_DISABLE_TIMING));
     return WICK_OK;
 }
@@ -69,12 +69,16 @@ static wick_status ring_take(cuda_device *d, int64_t bytes, char **room) {
 /* The bell is heard over a microsecond before the driver knows. The driver takes over a long wait, as the host has set
  * it up to, and reports a failure, after which the bell never rings. */
 static bool hears_end_bell(cuda_device *d) {
+    enum { POLLS_AT_ONCE = 1 << 15 }; /* reading the time can be slow */
     const double patience = 200e-6;
     if (!d->awaits_end_bell) return false;
     d->awaits_end_bell = false;
-    for (double start = host_seconds(); !__atomic_load_n(d->end_bell, __ATOMIC_ACQUIRE);)
-        if (host_seconds() - start > patience) return false;
-    return true;
+    double start = host_seconds();
+    do {
+        for (int i = 0; i < POLLS_AT_ONCE; i++)
+            if (__atomic_load_n(d->end_bell, __ATOMIC_ACQUIRE)) return true;
+    } while (host_seconds() - start < patience);
+    return false;
 }
 
 wick_status gpu_wait(cuda_device *d) {
