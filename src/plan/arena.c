@@ -51,7 +51,7 @@ static int64_t pack_largest_first(tenancy *blocks, int count, tenancy **placed) 
 static int64_t pack_arena(tenancy *blocks, int count, int *scratch) {
     enum { WORTH_PACKING_BYTES = 1 << 20, MOST_BLOCKS = 4096 };
     int64_t bytes = pack_tenancies(blocks, count, scratch);
-    if (bytes < WORTH_PACKING_BYTES || count > MOST_BLOCKS) return bytes;
+    if (bytes < WORTH_PACKING_BYTES || count < 3 || count > MOST_BLOCKS) return bytes;
     tenancy **placed = malloc((size_t)count * sizeof(tenancy *));
     int64_t tighter = placed ? pack_largest_first(blocks, count, placed) : -1;
     free(placed);
