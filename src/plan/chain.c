@@ -4,8 +4,8 @@
 /* Tensor cores take 16 rows at a time. */
 enum { PRODUCT_ROWS = 16, MAX_PRODUCT_ROWS = 128 };
 
-/* More stages would keep a block from getting ready beside the launch before it. */
-enum { MAX_SLOTS = MAX_CHAIN_MOVES + MAX_CHAIN_OPS, FEWEST_STAGES = 2, MOST_STAGES = 3 };
+/* More than SHARING_STAGES would keep a block from getting ready beside one of the launch before. */
+enum { MAX_SLOTS = MAX_CHAIN_MOVES + MAX_CHAIN_OPS, FEWEST_STAGES = 2, SHARING_STAGES = 3, MOST_STAGES = 5 };
 
 typedef struct {
     const program *program;
@@ -238,7 +238,9 @@ wick_status chain_lay_out(plan *pl, launch *l, const target *t) {
         hoist_early_ops(&c, l->tile_rows, t);
     l->stream_offset = (int)place_slots(&c, l->tile_rows);
     l->stream_stages = c.stream_stages;
-    while (c.stream_stages && l->stream_stages < smaller(c.all_stages, MOST_STAGES) &&
+    while (c.stream_stages &&
+           l->stream_stages < smaller(c.all_stages, 2 * divide_up(rows, PRODUCT_ROWS) > t->processors ? SHARING_STAGES
+                                                                                                      : MOST_STAGES) &&
            l->stream_offset + stream_bytes(&c, l->stream_stages + 1) + CHAIN_FIXED_BYTES <= t->shared_bytes)
         l->stream_stages++;
     l->shared_bytes = l->stream_offset + (int)stream_bytes(&c, l->stream_stages);

@@ -33,7 +33,7 @@ template <class T, class Tile> DEVICE void maps_step(const Tile &tile, const cha
                     a[i] = apply_function(FN_AFFINE, a[i], b[i], line.multiplies ? b[i] : factor,
                                           line.adds ? b[i] * term : term);
             else
-                a = apply_any(line.function, a, b, factor, term);
+                a = apply(line.function, a, b, line.scalar);
             clear_from(a, step.out_cols - col);
             tile.value_in(line.out, line.narrow & 4).template write<8>(row, col, a);
         }
