@@ -79,7 +79,7 @@ TEST(an_overflow_that_only_the_backward_pass_sees_skips_the_update) {
     wick_buffer pair[] = {{.data = &x, .shape = WICK_SHAPE(1)}, {.data = &y, .shape = WICK_SHAPE(1)}};
     for (int round = 0; round < 12; round++) {
         y = round % 3 == 2 ? 0x1p40f : 0;
-        FAILS(y ? WICK_NOT_FINITE : WICK_OK, y ? "skipped" : "", three_calls(model, pair, 2));
+        FAILS(y > 0 ? WICK_NOT_FINITE : WICK_OK, y > 0 ? "skipped" : "", three_calls(model, pair, 2));
     }
     y = 0;
     OK(wick_forward(model, WICK_TRAIN, pair, 2, NULL, 0));
