@@ -151,25 +151,26 @@ template <class T, int WIDTH, bool TRANSPOSED> struct TallChain {
         store_pieces(args.loaded, cols, pieces);
     }
 
-    template <int INNER = WIDTH> DEVICE void multiply(const tall_layer &l) {
+    // For the first OUTER columns.
+    template <int OUTER, int INNER = WIDTH> DEVICE void multiply(const tall_layer &l) {
         if constexpr (INNER > 32)
-            if (l.inputs <= INNER - 32) return multiply<INNER - 32>(l);
+            if (l.inputs <= INNER - 32) return multiply<OUTER, INNER - 32>(l);
         constexpr int FIRST = OWN_PLANES == 1 ? PLANE_PRODUCTS - 1 : 0;
         const char *weights = shared + l.weights_offset;
         Fragment ones = bf16_ones();
-        discard<WIDTH / 2>(sums), pin<1>(&ones);
+        discard<OUTER / 2>(sums), pin<1>(&ones);
         UNROLLED_FOR (int plane = 0; plane < OWN_PLANES; plane++) pin<INNER / 16>(values[plane]);
         begin_products();
         UNROLLED_FOR (int product = FIRST; product < PLANE_PRODUCTS; product++)
             UNROLLED_FOR (int k = 0; k < INNER; k += 16)
-                multiply_fragment<Operand, WIDTH, !TRANSPOSED>(sums, values[left_plane(product)][k / 16],
+                multiply_fragment<Operand, OUTER, !TRANSPOSED>(sums, values[left_plane(product)][k / 16],
                                                                weights + k / PANEL_SIDE * K_APART +
                                                                    right_plane(product) * PLANE_APART,
                                                                k % PANEL_SIDE, k || product > FIRST);
-        if (TRANSPOSED) multiply_fragment<bf16, WIDTH, false>(sums, ones, shared + l.bias_panels, l.bias_k);
+        if (TRANSPOSED) multiply_fragment<bf16, OUTER, false>(sums, ones, shared + l.bias_panels, l.bias_k);
         commit_products();
         wait_for_products<0>();
-        pin<WIDTH / 2>(sums);
+        pin<OUTER / 2>(sums);
     }
 
     DEVICE Values sums_of(int piece, int half) const {
@@ -202,8 +203,10 @@ template <class T, int WIDTH, bool TRANSPOSED> struct TallChain {
         store_pieces(l.out, l.outputs, pieces);
     }
 
-    DEVICE void finish_results(int cols) const {
-        UNROLLED_FOR (int piece = 0; piece < PIECES; piece++) {
+    template <int OUTER> DEVICE void give_results(const tall_layer &l) {
+        int cols = l.outputs;
+        multiply<OUTER>(l);
+        UNROLLED_FOR (int piece = 0; piece < OUTER / (4 * N); piece++) {
             if (piece * 4 * N >= cols) break;
             UNROLLED_FOR (int half = 0; half < 2; half++)
                 if (is_inside(piece, half, cols))
@@ -246,11 +249,15 @@ template <class T, int WIDTH, bool TRANSPOSED> struct TallChain {
                 const tall_layer &l = args.layers[layer];
                 if (int row = row_of(lane_index() % 16); !TRANSPOSED && l.other.data && row < args.rows)
                     prefetch_row(l.other.data + int64_t(row) * l.other.row_bytes, l.other.row_bytes);
-                multiply(l);
-                if (l.ending == TALL_RESULTS) {
-                    finish_results(l.outputs);
+                if (TRANSPOSED && l.ending == TALL_RESULTS && l.outputs <= 32) {
+                    give_results<32>(l);
                     break;
                 }
+                if (l.ending == TALL_RESULTS) {
+                    give_results<WIDTH>(l);
+                    break;
+                }
+                multiply<WIDTH>(l);
                 if (l.ending == TALL_RELU)
                     finish_relu(l);
                 else
