@@ -1,5 +1,5 @@
 // Flash attention in both directions. Scores exist only in registers, and every result has one owner, which backwards
-// means that a block has either queries or keys and computes their scores for itself.
+// means that a block has either queries or keys and computes their scores for itself, or has a whole head.
 #include "kernels/cuda/attention_tiles.cuh"
 
 template <class E, class Combine> DEVICE E across_quad(E value, Combine combine) {
@@ -51,23 +51,24 @@ template <class Form> DEVICE void attend(const attention_args &args) {
     wait_for_previous(args.run);
     tiles.copy_queries(tiles.own(0), args.queries, head, first, tiles.own_count);
     int length = tiles.length();
-    tiles.for_keys(key_head, visible_keys(&form, length, first + tiles.own_count - 1), [&](int stage, int key, auto refill) {
-        int seen = visible_keys(&form, length, query + 15) - key;
-        if (!Form::IN_PANELS) {
-            refill();
-            if (seen <= 0 || query >= form.queries) return;
-        }
-        WarpProduct<T, 1, ACROSS> scores;
-        tiles.start_scores(scores, 0, tiles.stage(stage));
-        if (Form::IN_PANELS) refill();
-        Survivors kept = tiles.template draw<false, ACROSS>(head, query, key);
-        Form::template finish<0>(scores);
-        tiles.template mask<false>(scores, length, query, key);
-        softmax.turn_into_terms(scores, scale);
-        if (tiles.least_kept) kept.drop_from(scores);
-        tiles.start_sums(softmax.sums, scores, tiles.stage(stage, 1), seen);
-        Form::template finish<0>(softmax.sums);
-    });
+    tiles.for_keys(key_head, visible_keys(&form, length, first + tiles.own_count - 1),
+                   [&](int stage, int key, auto refill) {
+                       int seen = visible_keys(&form, length, query + 15) - key;
+                       if (!Form::IN_PANELS) {
+                           refill();
+                           if (seen <= 0 || query >= form.queries) return;
+                       }
+                       WarpProduct<T, 1, ACROSS> scores;
+                       tiles.start_scores(scores, 0, tiles.stage(stage));
+                       if (Form::IN_PANELS) refill();
+                       Survivors kept = tiles.template draw<false, ACROSS>(head, query, key);
+                       Form::template finish<0>(scores);
+                       tiles.template mask<false>(scores, length, query, key);
+                       softmax.turn_into_terms(scores, scale);
+                       if (tiles.least_kept) kept.drop_from(scores);
+                       tiles.start_sums(softmax.sums, scores, tiles.stage(stage, 1), seen);
+                       Form::template finish<0>(softmax.sums);
+                   });
     stamp(args.run, 3);
     E factors[2];
     UNROLLED_FOR (int i = 0; i < 2; i++) {
@@ -121,20 +122,61 @@ template <class Form, bool KEYS> struct AttentionSlopes {
         Form::template finish<1>(weights);
         tiles.template mask<KEYS>(weights, length, own, other);
         E scale = scalar_of<E>(args.scalar, 0) * E(LOG2_E);
-        for_values(false, [&](int n, int i, E total) { weights.sums[0][n][i] = exp2(weights.sums[0][n][i] * scale - total); });
+        for_values(false,
+                   [&](int n, int i, E total) { weights.sums[0][n][i] = exp2(weights.sums[0][n][i] * scale - total); });
         Form::template finish<0>(slopes);
         if (tiles.least_kept) kept.drop_from(slopes);
         for_values(true, [&](int n, int i, E dot) {
             E &slope = slopes.sums[0][n][i];
             slope = score_slope(weights.sums[0][n][i], slope, scalar_of<E>(args.scalar, 1), dot);
         });
+        if constexpr (Form::OWNS_HEAD) Form::store_scores(tiles.own(2), slopes);
         tiles.start_sums(sums, slopes, rows);
         if (KEYS) {
             if (tiles.least_kept) kept.drop_from(weights);
             tiles.start_sums(value_sums, weights, second_rows);
+            if constexpr (Form::OWNS_HEAD) return add_to_queries(other, head);
             Form::template finish<0>(value_sums);
         }
         Form::template finish<0>(sums);
+    }
+
+    // Calls visit(address, piece) for this lane's share of the queries' unfinished gradients. They are in float32,
+    // where the same rows' keys and values will get theirs. A piece is one row's part of a square.
+    template <class Visit> DEVICE void for_unfinished(int first_query, int head, Visit visit) const {
+        constexpr int HALF = Form::SIZE * sizeof(T);
+        const place &out = args.key_out;
+        int query = first_query + tiles.warp * 16 + Sums::row_of(0), gap = (args.form.key_heads - 1) * HALF;
+        int within = lane_index() % 4 * 16;
+        UNROLLED_FOR (int i = 0; i < 2; i++) {
+            char *row = out.data + int64_t(tiles.key_row(query + i * 8)) * out.row_bytes +
+                        (tiles.key_col(head, false) * 2 + within);
+            if (query + i * 8 < args.form.queries)
+                UNROLLED_FOR (int n = 0; n < Form::SIZE / 16; n++)
+                    visit(row + n * 64 + (n * 64 + within < HALF ? 0 : gap), n * 2 + i);
+        }
+    }
+
+    // The own keys are the last that their own queries see.
+    DEVICE void add_to_queries(int first_query, int head) {
+        Vector<E, 4> pieces[Form::SIZE / 8] = {};
+        tiles.await_stage();
+        if (first) for_unfinished(first_query, head, [&](const char *at, int i) { pieces[i] = load<E, 4>(at); });
+        Form::template finish<0>(value_sums);
+        Form::template finish<0>(sums);
+        __syncthreads();
+        Sums query_sums;
+        Form::start_transposed_product(query_sums, tiles.own(2), tiles.own(0));
+        Form::template finish<0>(query_sums);
+        query_sums.for_tiles([&](int, int n, auto &tile) {
+            UNROLLED_FOR (int i = 0; i < 8; i++) tile[i] = pieces[n * 2 + i / 2 % 2][i % 2 + i / 4 * 2] += tile[i];
+        });
+        if (first_query > first)
+            return for_unfinished(first_query, head, [&](char *at, int i) { store(at, pieces[i]); });
+        E factors[2] = {scalar_of<E>(args.scalar, 0), scalar_of<E>(args.scalar, 0)};
+        __syncthreads();
+        tiles.write(args.out, tiles.query_row(own), head * args.form.size, args.form.queries - own, query_sums, factors,
+                    2);
     }
 
     template <class Work> DEVICE void add_tile(int stage, int start, int head, Work refill) {
@@ -197,6 +239,7 @@ template <class Form, bool KEYS> struct AttentionSlopes {
                 add_tile(stage, used.query, used.head, refill);
                 advance(used);
             });
+        if (Form::OWNS_HEAD) __syncthreads();
         UNROLLED_FOR (int i = 0; i < 2; i++) {
             E factors[2] = {scalar_of<E>(args.scalar, i), scalar_of<E>(args.scalar, i)};
             tiles.write(args.key_out, tiles.key_row(own), tiles.key_col(key_head, i), form.keys - own,
@@ -220,7 +263,24 @@ template <class Form> DEVICE void attend_backwards(const attention_args &args) {
     if (member < 0)
         AttentionSlopes<Form, true>{args, tiles, first, tiles.length()}.run_keys(key_head, group);
     else
-        AttentionSlopes<Form, false>{args, tiles, first, tiles.length()}.run_queries(key_head * group + member, key_head);
+        AttentionSlopes<Form, false>{args, tiles, first, tiles.length()}.run_queries(key_head * group + member,
+                                                                                     key_head);
+    stamp(args.run, 3);
+}
+
+template <class Form> DEVICE void attend_head_backwards(const attention_args &args) {
+    begin_kernel(args.run);
+    const attention_form &form = args.form;
+    int sample = quotient(blockIdx.x, form.heads), head = blockIdx.x - sample * form.heads;
+    const HeadTiles<Form> tiles{args, sample};
+    wait_for_previous(args.run);
+#pragma unroll 1
+    for (int first = 0; first < form.keys; first += Form::TILE) {
+        if (int next = first + Form::TILE + threadIdx.x / 2; next < form.keys)
+            tiles.prefetch(args.keys, tiles.key_row(next), tiles.key_col(head, threadIdx.x % 2));
+        AttentionSlopes<Form, true>{args, tiles, first, form.keys}.run_keys(head, 1);
+        __syncthreads();
+    }
     stamp(args.run, 3);
 }
 
@@ -228,7 +288,9 @@ template <class Form, bool BACKWARDS>
 __global__ void __launch_bounds__(32 * MAX_ATTENTION_WARPS, BACKWARDS ? Form::BACKWARD_BLOCKS : Form::FORWARD_BLOCKS)
     attention_kernel(const __grid_constant__ attention_args args) {
     if constexpr (HAS_WARPGROUPS || !Form::IN_PANELS) {
-        if constexpr (BACKWARDS)
+        if constexpr (Form::OWNS_HEAD)
+            attend_head_backwards<Form>(args);
+        else if constexpr (BACKWARDS)
             attend_backwards<Form>(args);
         else
             attend<Form>(args);
@@ -238,7 +300,7 @@ __global__ void __launch_bounds__(32 * MAX_ATTENTION_WARPS, BACKWARDS ? Form::BA
 kernel_choice CHOOSER(attention)(const attention_shape *shape) {
     return with_form<Narrow>(*shape, [&](auto form) {
         using Form = decltype(form);
-        return choose(shape->backwards ? attention_kernel<Form, true> : attention_kernel<Form, false>,
+        return choose(shape->backwards ? attention_kernel<Form, true> : attention_kernel<Form, Form::OWNS_HEAD>,
                       HeadTiles<Form>::shared_bytes(shape->backwards, shape->warps));
     });
 }

@@ -28,7 +28,7 @@ __device__ __noinline__ void stage_by_elements(char *to, int padded, const T *fr
 template <class Type, int PADDED> struct WarpForm {
     using T = Type;
     using Sums = WarpProduct<T, 1, PADDED / 16>;
-    static constexpr bool IN_PANELS = false;
+    static constexpr bool IN_PANELS = false, OWNS_HEAD = false;
     static constexpr int SIZE = PADDED, PIECES = SIZE * sizeof(T) / 16, ROW_BYTES = (PIECES + 1) * 16;
     static constexpr int TILE = PIECES <= 8 ? 64 : PIECES <= 16 ? 32 : 16, STAGES = 2, ALIGNMENT = 1;
     // The others that a step backwards takes.
@@ -85,7 +85,7 @@ template <class Type, int PADDED> struct PanelForm {
     using T = Type;
     using Sums = WarpProduct<T, 1, PADDED / 16>;
     using Scores = WarpProduct<T, 1, PANEL_SIDE / 16>;
-    static constexpr bool IN_PANELS = true;
+    static constexpr bool IN_PANELS = true, OWNS_HEAD = false;
     static constexpr int SIZE = PADDED, PIECES = SIZE * sizeof(T) / 16, PANELS = (SIZE + PANEL_SIDE - 1) / PANEL_SIDE,
                          ROW_BYTES = PANELS * BOX_BYTES;
     // Dynamic shared memory starts at a multiple of the alignment in a kernel that has no other.
@@ -135,6 +135,29 @@ template <class Type, int PADDED> struct PanelForm {
     template <int LATER, class Product> static DEVICE void finish(Product &product) {
         wait_for_products<LATER>();
         pin<sizeof product.sums / sizeof(float)>(product.sums[0][0].at);
+    }
+};
+
+// Backwards for a block that finds all of a head's gradients.
+template <class T, int SIZE> struct WholeHeadForm : PanelForm<T, SIZE> {
+    using Sums = typename PanelForm<T, SIZE>::Sums;
+    using Scores = typename PanelForm<T, SIZE>::Scores;
+    static constexpr bool OWNS_HEAD = true;
+
+    static DEVICE void store_scores(char *panel, Scores &scores) {
+        scores.for_tiles([&](int, int n, auto &tile) {
+            store_matrices(panel + panel_offset(warp_index() * 16 + lane_index() % 16, 2 * n + lane_index() / 16),
+                           fragment_of<T>(tile.at));
+        });
+    }
+
+    // Those scores, transposed, times the own rows.
+    static DEVICE void start_transposed_product(Sums &sums, const char *panel, const char *own) {
+        discard<SIZE / 2>(sums.sums[0][0].at);
+        begin_products();
+        UNROLLED_FOR (int k = 0; k < PANEL_SIDE; k += 16)
+            multiply_panels<T, SIZE, true, true>(sums.sums[0][0].at, panel, own, k, k);
+        commit_products();
     }
 };
 
@@ -197,6 +220,11 @@ template <int SIZE> struct PlaneForm : PanelForm<float, SIZE> {
 
 // Calls pick with the form for a shape.
 template <class T, class Pick> kernel_choice with_form(const attention_shape &shape, Pick pick) {
+    if constexpr (sizeof(T) == 2)
+        if (shape.owns_head)
+            return shape.size <= 32   ? pick(WholeHeadForm<T, 32>{})
+                   : shape.size <= 48 ? pick(WholeHeadForm<T, 48>{})
+                                      : pick(WholeHeadForm<T, 64>{});
     if constexpr (sizeof(T) == 2)
         if (shape.in_panels)
             return shape.size <= 32   ? pick(PanelForm<T, 32>{})

@@ -52,7 +52,7 @@ template <class Form> struct HeadTiles {
 
     static int shared_bytes(bool backwards, int warps) {
         return STAGES * 2 * (TILE_BYTES + backwards * TILE * sizeof(E)) +
-               warps * (Form::SCRATCH_BYTES + (backwards ? 32 : 16) * Form::ROW_BYTES);
+               warps * (Form::SCRATCH_BYTES + (1 + backwards + Form::OWNS_HEAD) * 16 * Form::ROW_BYTES);
     }
 
     const attention_args &args;
@@ -68,7 +68,7 @@ template <class Form> struct HeadTiles {
     DEVICE char *stage(int index, int tile = 0) const { return shared + (index * 2 + tile) * TILE_BYTES; }
     DEVICE char *scratch(int of_warp) const { return stage(STAGES) + of_warp * Form::SCRATCH_BYTES; }
     DEVICE char *own(int index) const { return scratch(own_count / 16) + index * own_count * Form::ROW_BYTES; }
-    DEVICE char *statistics(int index) const { return own(2) + index * 2 * TILE * sizeof(E); }
+    DEVICE char *statistics(int index) const { return own(2 + Form::OWNS_HEAD) + index * 2 * TILE * sizeof(E); }
 
     DEVICE int query_row(int query) const { return sample * form.queries + query; }
     DEVICE int key_row(int key) const { return sample * form.keys + key; }
@@ -89,6 +89,10 @@ template <class Form> struct HeadTiles {
                    form.size, rows, existing);
     }
 
+    DEVICE void prefetch(const operand_args &from, int row, int col) const {
+        prefetch_to_cache(static_cast<const char *>(from.data) + (int64_t(row) * from.stride + col) * sizeof(T));
+    }
+
     DEVICE void copy_keys(char *keys, char *values, int key_head, int first, int rows, int end) const {
         copy(keys, args.keys, key_row(first), key_col(key_head, false), rows, end - first);
         copy(values, args.keys, key_row(first), key_col(key_head, true), rows, end - first);
@@ -98,8 +102,15 @@ template <class Form> struct HeadTiles {
         copy(to, from, query_row(first), head * form.size, rows, form.queries - first);
     }
 
+    // For this thread's copies to the next stage.
+    DEVICE void await_stage() const {
+        wait_for_copies<(STAGES > 2 ? STAGES - 2 : 0)>();
+        if (Form::IN_PANELS) show_to_warpgroups();
+    }
+
     // Calls fill(stage) for `count` tiles in their order, and later use(stage, refill) for each. That must call
-    // refill() once, best while its products run. The block's own rows must be on their way.
+    // refill() once, best while its products run. The block's own rows must be on their way. A block that owns a head
+    // also calls await_stage() there, since it needs the fence anyway.
     template <class Fill, class Use> DEVICE void for_stages(int count, Fill fill, Use use) const {
         auto refill = [&](int stage, bool is_needed) {
             if (is_needed) fill(stage);
@@ -107,11 +118,11 @@ template <class Form> struct HeadTiles {
         };
 #pragma unroll 1
         for (int stage = 0; stage < STAGES - 1; stage++) refill(stage, stage < count);
+        if (Form::OWNS_HEAD) await_stage();
 #pragma unroll 1
         for (int stage = 0, free = STAGES - 1;; free = stage, stage = stage + 1 < STAGES ? stage + 1 : 0) {
             if (STAGES == 1) refill(0, count > 0);
-            wait_for_copies<(STAGES > 2 ? STAGES - 2 : 0)>();
-            if (Form::IN_PANELS) show_to_warpgroups();
+            if (!Form::OWNS_HEAD) await_stage();
             __syncthreads();
             if (count <= 0) return;
             use(stage, [&] {

@@ -14,8 +14,20 @@ static int32_t heads_together(const attention_form *f, int64_t heads, bool backw
  * Shared memory that they do not need keeps them apart. */
 static void spread_blocks(kernel_call *call, int waves, const target *t) {
     int64_t together = divide_up(call->blocks, (int64_t)waves * t->processors);
-    if (t->has_warpgroups)
-        call->kernel.shared_bytes = (int)larger(call->kernel.shared_bytes, (t->shared_bytes + 1024) / (together + 1));
+    call->kernel.shared_bytes = (int)larger(call->kernel.shared_bytes, (t->shared_bytes + 1024) / (together + 1));
+}
+
+/* One block for a head computes each score once, not twice, but that takes many heads. Until a query's gradient is
+ * complete, it waits in the place of its key's and value's, which causal attention fills later. */
+static bool can_own_head(const call_source *from, const op *o) {
+    const attention_form *f = &o->attention;
+    int64_t heads = (int64_t)f->samples * f->heads;
+    if (o->kind != OP_ATTENTION_SLOPE || !target_has_pipes(from->target) || f->size > 64 || f->queries != f->keys ||
+        f->heads != f->key_heads || o->in[ATTENTION_LENGTHS])
+        return false;
+    if (f->keys <= 16 * MAX_ATTENTION_WARPS) return 2 * heads > from->target->processors;
+    if (value_in(from, o->out[o->out[1] != 0])->type != from->target->narrow) return false;
+    return f->is_causal && f->size >= 32 && f->size % 16 == 0 && heads >= 2L * from->target->processors;
 }
 
 void describe_attention(const call_source *from, kernel_call *call) {
@@ -31,6 +43,7 @@ void describe_attention(const call_source *from, kernel_call *call) {
                                                      : MAX_ATTENTION_WARPS,
                              .backwards = backwards,
                              .in_panels = longer > 32 && f->size % 8 == 0 && from->target->has_warpgroups};
+    shape.owns_head = shape.in_panels && can_own_head(from, o);
     for (;; shape.warps /= 2) {
         call->kernel = kernels_for(from->target)->attention(&shape);
         if (shape.warps == 1 || call->kernel.shared_bytes <= from->target->shared_bytes) break;
@@ -51,8 +64,9 @@ void describe_attention(const call_source *from, kernel_call *call) {
                              .out = memory_place(from, o->out[0]),
                              .key_out = memory_place(from, o->out[o->out[1] != 0]),
                              .lengths = (const int32_t *)address_of(from, o->in[ATTENTION_LENGTHS])};
-    call->blocks = heads * args->tiles * (backwards ? 1 + group : 1);
-    spread_blocks(call, f->is_causal && args->tiles >= 4 ? 2 : 1, from->target);
+    call->blocks = shape.owns_head ? heads : heads * args->tiles * (backwards ? 1 + group : 1);
+    if (shape.in_panels)
+        spread_blocks(call, f->is_causal && args->tiles >= 4 && !shape.owns_head ? 2 : 1, from->target);
 }
 
 void describe_row_sums(const call_source *from, kernel_call *call) {
