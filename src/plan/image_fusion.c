@@ -1,7 +1,7 @@
 /* Fuses what surrounds a convolution into it: a normalisation into its loads; and sums, functions, pooling and the next
  * normalisation's moments into its epilogue. */
-#include "plan/conv_tiling.h"
 #include "plan/passes.h"
+#include "plan/piped_conv_tiling.h"
 
 static bool is_map(const op *o, function f) { return o->kind == OP_MAP && o->variant == (int)f; }
 
@@ -130,6 +130,16 @@ static bool is_read_between(const op *first, const op *end, value_id x, const pr
     return false;
 }
 
+/* Each block that reads a pixel normalises it anew, which can take longer than a launch that does so once. */
+static bool pays_to_normalize(const program *p, const op *conv, const op *fused, const target *t) {
+    int64_t together = tile_piped_conv(p, fused, t).cost, apart = tile_piped_conv(p, conv, t).cost,
+            launch = 6000 + 3 * value_bytes(value_of(p, conv->in[0])) / (12L * t->processors);
+    if (together < INT64_MAX) return together - launch < apart;
+    conv_tiling tiling = tile_conv(p, fused, t);
+    if (tiling.cost == INT64_MAX || !tiling.covers_source) return false;
+    return apart == INT64_MAX || tiling.geometry.chunk >= tiling.geometry.source_channels;
+}
+
 /* The convolution normalises its patch, and stores its share of the result for later readers. */
 static void absorb_input_norm(program *p, op *conv, const target *t) {
     op *norm = conv->kind == OP_CONV ? program_producer(p, conv->in[0]) : NULL;
@@ -144,9 +154,8 @@ static void absorb_input_norm(program *p, op *conv, const target *t) {
     fused.in[CONV_IN_ADDEND] = norm->in[2];
     fused.out[CONV_IN_RESULT] = norm->out[0];
     fused.window.in_function = norm->variant;
-    conv_tiling tiling = tile_conv(p, &fused, t);
-    if (tiling.cost == INT64_MAX || !tiling.covers_source || is_read_between(norm, conv, norm->out[0], p) ||
-        is_read_between(&fused, &fused + 1, norm->out[0], p))
+    if (is_read_between(norm, conv, norm->out[0], p) || is_read_between(&fused, &fused + 1, norm->out[0], p) ||
+        !pays_to_normalize(p, conv, &fused, t))
         return;
     *conv = fused;
     norm->kind = OP_NONE;

@@ -1,6 +1,6 @@
 /* Sums over the batch: how many parts each is split into, and when it runs. */
-#include "plan/conv_tiling.h"
 #include "plan/passes.h"
+#include "plan/piped_conv_tiling.h"
 #include "plan/tall_chain.h"
 
 #include <stdlib.h>
@@ -246,6 +246,35 @@ void defer_reductions(program *p, const target *t) {
     rewrite_end(p, &old);
 }
 
+static int64_t parts_within(const piped_gradient_tiling *c, int64_t cycles) {
+    return divide_up(c->ring.tiles, larger(1, cycles / (c->cost / c->blocks_per_tile / c->ring.tiles)));
+}
+
+/* These blocks have a multiprocessor each. They get the least time in which one round of them does all, or, where a
+ * few would then take much longer than their share, several rounds. */
+static bool split_piped_gradients(program *p, op *first, int count, const target *t) {
+    piped_gradient_tiling tilings[MAX_CONV_JOBS];
+    if (!tile_piped_gradients(p, first, count, t, tilings)) return false;
+    int64_t total = 0;
+    for (int i = 0; i < count; i++) total += tilings[i].cost;
+    int64_t share = larger(total / t->processors, 2000), cycles = share, most = 2 * share + 10000;
+    for (; cycles <= most; cycles += cycles / 32) {
+        int64_t blocks = 0;
+        for (int i = 0; i < count; i++) blocks += parts_within(tilings + i, cycles) * tilings[i].blocks_per_tile;
+        if (blocks <= t->processors) break;
+    }
+    if (cycles > most) cycles = share / 2 + 5000;
+    for (int i = 0; i < count; i++)
+        for (int j = 0; j < 2 && first[i].out[j]; j++)
+            value_of(p, first[i].out[j])->parts = parts_within(tilings + i, cycles);
+    return true;
+}
+
+static int64_t conv_moment_parts(const program *p, const op *o, const target *t) {
+    piped_conv_tiling piped = tile_piped_conv(p, o, t);
+    return piped.cost < INT64_MAX ? piped.layout.ring.parts : tile_conv(p, o, t).tiles;
+}
+
 /* The convolutions' weight gradients of one launch share the device in proportion to their work. */
 static void split_conv_gradients(program *p, op *first, int count, const target *t) {
     conv_tiling tilings[MAX_CONV_JOBS];
@@ -273,11 +302,11 @@ void split_image_sums(program *p, const target *t) {
             value_of(p, o->out[0])->parts = larger(1, smaller(rows / 64, wanted));
         }
         if (o->kind == OP_CONV && o->out[CONV_MOMENTS] && !o->window.pool[0])
-            value_of(p, o->out[CONV_MOMENTS])->parts = tile_conv(p, o, t).tiles;
+            value_of(p, o->out[CONV_MOMENTS])->parts = conv_moment_parts(p, o, t);
         if (o->kind != OP_CONV_OUTER) continue;
         int count = 1;
         while (t->fuse && count < MAX_CONV_JOBS && o + count < end && o[count].kind == OP_CONV_OUTER) count++;
-        split_conv_gradients(p, o, count, t);
+        if (!split_piped_gradients(p, o, count, t)) split_conv_gradients(p, o, count, t);
         o += count - 1;
     }
 }

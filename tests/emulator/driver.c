@@ -92,10 +92,18 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
                                 const cuuint64_t *sizes, const cuuint64_t *strides, const cuuint32_t *box,
                                 const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
-    emulate_check((uintptr_t)map % 64 == 0 && ((uintptr_t)data | strides[0]) % 16 == 0 && box[1] <= 256,
+    int element = type == CU_TENSOR_MAP_DATA_TYPE_UINT8 ? 1 : type == CU_TENSOR_MAP_DATA_TYPE_UINT16 ? 2 : 8;
+    emulated_map made = {data, {1, 1, 1, 1}, {0}, {1, 1, 1, 1}, element, 16 << swizzle};
+    int is_possible = (uintptr_t)map % 64 == 0 && (uintptr_t)data % 16 == 0;
+    for (cuuint32_t i = 0; i < rank; i++) {
+        made.sizes[i] = (int64_t)sizes[i] * (i ? 1 : element);
+        made.box[i] = (int)box[i] * (i ? 1 : element);
+        if (i) made.strides[i - 1] = (int64_t)strides[i - 1];
+        is_possible &= sizes[i] && box[i] && box[i] <= 256 && (!i || strides[i - 1] % 16 == 0);
+    }
+    emulate_check(is_possible && (swizzle ? made.box[0] == made.swizzle : made.box[0] % 16 == 0),
                   "a tensor map is impossible");
-    memcpy(map, &(emulated_map){data, (int64_t)sizes[1], (int64_t)sizes[0], (int64_t)strides[0], (int)box[1]},
-           sizeof(emulated_map));
+    memcpy(map, &made, sizeof made);
     return CUDA_SUCCESS;
 }
 

@@ -33,8 +33,8 @@ void emulate_wait_at(const uint64_t *gate, int parity);
 /* What stands in a tensor map. */
 typedef struct {
     const char *data;
-    int64_t rows, bytes, stride;
-    int box_rows;
+    int64_t sizes[4], strides[3]; /* the first size is in bytes, and so is the box's */
+    int box[4], element, swizzle; /* 16: none */
 } emulated_map;
 
 enum { EXCHANGE_WORDS = 8 };

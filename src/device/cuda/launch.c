@@ -41,13 +41,25 @@ wick_status launch_kernel(cuda_device *d, kernel_call *call, bool early) {
 }
 
 /* The planner's values meet all of the driver's conditions. */
-static void encode_boxes(box_source *source) {
-    plain_boxes plain = source->plain;
-    cuda.cuTensorMapEncodeTiled((CUtensorMap *)source, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, (void *)plain.data,
-                                (cuuint64_t[]){(cuuint64_t)plain.data_bytes, (cuuint64_t)plain.rows},
-                                (cuuint64_t[]){(cuuint64_t)plain.row_bytes},
-                                (cuuint32_t[]){BOX_BYTES, (cuuint32_t)plain.box_rows}, (cuuint32_t[]){1, 1},
-                                CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+static void encode_boxes(const box_shape *shape, box_source *source) {
+    cuuint64_t sizes[4], strides[3];
+    cuuint32_t box[4];
+    for (int i = 0; i < shape->axes; i++) {
+        sizes[i] = (cuuint64_t)shape->sizes[i];
+        box[i] = (cuuint32_t)shape->box[i];
+        if (i) strides[i - 1] = (cuuint64_t)shape->strides[i - 1];
+    }
+    int64_t row_bytes = shape->box[0] * shape->element;
+    cuda.cuTensorMapEncodeTiled((CUtensorMap *)source,
+                                shape->element == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                                : shape->element == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                                      : CU_TENSOR_MAP_DATA_TYPE_UINT64,
+                                (cuuint32_t)shape->axes, (void *)shape->data, sizes, strides, box,
+                                (cuuint32_t[]){1, 1, 1, 1}, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                !shape->swizzles  ? CU_TENSOR_MAP_SWIZZLE_NONE
+                                : row_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
+                                : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                  : CU_TENSOR_MAP_SWIZZLE_128B,
                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 

@@ -4,6 +4,7 @@
 #include "kernels/cuda/chain_arguments.h"
 #include "kernels/cuda/choosers.h"
 #include "kernels/cuda/narrow_mlp_arguments.h"
+#include "kernels/cuda/piped_conv_arguments.h"
 #include "kernels/cuda/tall_chain_arguments.h"
 #include "plan/run.h"
 
@@ -22,6 +23,8 @@ typedef struct {
         load_pixels_args load_pixels;
         conv_args conv;
         conv_gradients_args conv_gradients;
+        piped_conv_args piped_conv;
+        piped_conv_gradients_args piped_conv_gradients;
         window_args window;
         norm_args norm;
         coefficients_args coefficients;
@@ -34,19 +37,27 @@ typedef struct {
         row_pass_args row_pass;
         piped_product_args piped_product;
         piped_gradients_args piped_gradients;
-        char most[10240];
+        char most[12288];
     } args;
 } kernel_call;
 
 _Static_assert(sizeof((kernel_call *)0)->args == sizeof((kernel_call *)0)->args.most,
                "a kernel's arguments are too large");
 
+/* An array that is copied in boxes. Its axes are from the innermost on, which has no stride. */
+typedef struct {
+    const char *data;
+    int element, axes;
+    int64_t sizes[4], strides[3], box[4];
+    bool swizzles;
+} box_shape;
+
 typedef struct {
     const plan *plan;
     const launch *launch;
     const run_context *run;
     const target *target;
-    void (*encode_boxes)(box_source *source); /* turns the plain form into a tensor map */
+    void (*encode_boxes)(const box_shape *shape, box_source *source); /* makes a tensor map */
 } call_source;
 
 /* Fills in all but args.run. */
@@ -69,6 +80,9 @@ void describe_row_sums(const call_source *from, kernel_call *call);
 bool describe_load_pixels(const call_source *from, kernel_call *call);
 void describe_conv(const call_source *from, kernel_call *call);
 void describe_conv_gradients(const call_source *from, kernel_call *call);
+/* These two give false where the planner has no such tiling. The first starts from the filled-in args.conv. */
+bool describe_piped_conv(const call_source *from, kernel_call *call);
+bool describe_piped_conv_gradients(const call_source *from, kernel_call *call);
 void describe_image_op(const call_source *from, kernel_call *call);
 void describe_coefficients(const call_source *from, kernel_call *call);
 

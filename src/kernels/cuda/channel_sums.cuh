@@ -27,7 +27,7 @@ template <class E> struct ChannelSums {
         for (int apart = 1 << shift; apart < 16; apart *= 2)
             UNROLLED_FOR (int i = 0; i < 8; i++) carried[i] += __shfl_xor_sync(~0u, carried[i], apart);
         if (lane_index() % 16 < 1 << shift) store(scratch + (warp_index() * 2 + upper) * channels + col, carried);
-        __syncthreads();
+        sync_first_threads<BLOCK_THREADS>();
         int own = threadIdx.x >> shift;
         if (own >= 8 || col + own >= cols) return;
         E sum = 0, product = 0, centre = 0;

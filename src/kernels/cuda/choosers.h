@@ -35,6 +35,8 @@ enum { WARPGROUP_THREADS = 128 };
     X(narrow, load_pixels, void)                                                 \
     X(narrow, conv, warp_shape shape, bool transposed)                           \
     X(narrow, conv_gradients, void)                                              \
+    X(narrow, piped_conv, int width, int form)                                   \
+    X(narrow, piped_conv_gradients, void)                                        \
     X(narrow, window, void)                                                      \
     X(narrow, moments, void)                                                     \
     X(narrow, normalize, void)                                                   \

@@ -116,17 +116,11 @@ template <class T, bool TRANSPOSED> struct ConvStage {
 
     // Each thread normalises what it copied. Padding stays zero.
     DEVICE void normalize(const PatchShare<T> &share) const {
-        constexpr int N = PatchShare<T>::WIDTH;
-        Coefficients<Real<T>, N> norm(args.in_coefficients, g.source_channels, share.channel);
+        PieceNorm<T> norm(args, share.channel);
         wait_for_copies<0>();
         share.for_pixels(g, patch_rows, [&](int offset, int entry) {
             if (entry < 0) return;
-            Reals<T, N> addend =
-                args.in_addend.data ? convert<Real<T>>(load<T, N>(addend_patch() + offset)) : Reals<T, N>{};
-            Reals<T, N> values = norm.apply(convert<Real<T>>(load<T, N>(patch + offset)), addend);
-            if (args.in_function == FN_RELU) values = apply_each<FN_RELU>(values, values, Real<T>(0), Real<T>(0));
-            if (share.bytes < 16) clear_from(values, share.bytes / int(sizeof(T)));
-            Vector<T, N> narrow = convert<T>(values);
+            auto narrow = norm.of(patch + offset, addend_patch() + offset, args.in_addend.data);
             store(patch + offset, narrow);
             if (entry >= OWN_PIXEL) store(args.in_result + share.offset_in(args.source, entry), narrow);
         });

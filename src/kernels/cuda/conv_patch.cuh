@@ -38,23 +38,33 @@ struct PixelTile {
     }
 
     // A pixel's row in the result, or -1 if it has none.
-    DEVICE int row(const conv_geometry &g, int index) const {
-        Pixel p = within(g, index);
+    DEVICE int row(const conv_geometry &g, Pixel p) const {
         int image = first.image + p.image, y = (first.y + p.y) * g.axis[0].phases + phase[0],
             x = (first.x + p.x) * g.axis[1].phases + phase[1];
         bool exists = p.image < g.tile_images && image < g.images && y < g.axis[0].result && x < g.axis[1].result;
         return exists ? (image * g.axis[0].result + y) * g.axis[1].result + x : -1;
     }
+
+    DEVICE int existing_pixels(const conv_geometry &g) const {
+        auto along = [](const tile_axis &a, int residue, int start) {
+            int extent = a.phases == 1 ? a.result : int(quotient(a.result - residue + a.phases - 1, a.phases));
+            return max(0, min(a.tile, extent - start));
+        };
+        return min(g.tile_images, g.images - first.image) * along(g.axis[0], phase[0], first.y) *
+               along(g.axis[1], phase[1], first.x);
+    }
 };
 
-// Each pixel's place in the patch. Those that only fill up the last warp's share read the first's.
-DEVICE void list_pixels(const conv_geometry &g, int *offsets, int count) {
-    for (int index = threadIdx.x; index < count; index += BLOCK_THREADS) {
-        Pixel p = PixelTile::within(g, index < PixelTile::size(g) ? index : 0);
-        offsets[index] = ((p.image * g.axis[0].patch + p.y * g.axis[0].source_step) * g.axis[1].patch +
-                          p.x * g.axis[1].source_step) *
-                         g.pixel_bytes;
-    }
+// Pixels that only fill up the last warp's share read the first's.
+DEVICE int place_in_patch(const conv_geometry &g, Pixel p) {
+    int place =
+        (p.image * g.axis[0].patch + p.y * g.axis[0].source_step) * g.axis[1].patch + p.x * g.axis[1].source_step;
+    return p.image < g.tile_images ? place * g.pixel_bytes : 0;
+}
+
+DEVICE void list_pixels(const conv_geometry &g, int *offsets, int count, int threads = BLOCK_THREADS) {
+    for (int index = threadIdx.x; index < count; index += threads)
+        offsets[index] = place_in_patch(g, PixelTile::within(g, index));
 }
 
 // The taps of one phase along one axis, from the `skipped`th on, in the order in which they read the source.
@@ -129,30 +139,45 @@ DEVICE int patch_size(const conv_geometry &g) { return g.tile_images * g.axis[0]
 // In a table of a patch's rows: this tile is the one that stores the pixel. It has those up to where the next starts.
 constexpr int OWN_PIXEL = 1 << 30;
 
-// Each pixel's row in the source, or -1 outside the image. A table spares each 16 bytes of a pixel this arithmetic.
+// Where a tile's patch lies in the source.
+struct PatchPlace {
+    Pixel first;
+    int owned_down, owned_across;
+
+    DEVICE PatchPlace(const conv_geometry &g, const PixelTile &tile, const TapRange *taps, bool marks_own) {
+        auto owned = [](const tile_axis &a, int start) {
+            return start + a.tile < a.tiles * a.tile ? a.tile * a.source_step : a.patch;
+        };
+        first = {tile.first.image, tile.first.y * g.axis[0].source_step + taps[0].origin,
+                 tile.first.x * g.axis[1].source_step + taps[1].origin};
+        owned_down = marks_own ? owned(g.axis[0], tile.first.y) : 0;
+        owned_across = owned(g.axis[1], tile.first.x);
+    }
+
+    // A pixel's row in the source, or -1 outside the image.
+    DEVICE int entry(const conv_geometry &g, int index) const {
+        const tile_axis &down = g.axis[0], &across = g.axis[1];
+        Pixel p = pixel_at(index, down.patch, down.patch_reciprocal, across.patch, across.patch_reciprocal);
+        uint32_t image = first.image + p.image, y = first.y + p.y, x = first.x + p.x,
+                 row = (image * down.source + y) * across.source + x;
+        bool inside = image < g.images && y < down.source && x < across.source;
+        return inside ? int(row) | (p.y < owned_down && p.x < owned_across ? OWN_PIXEL : 0) : -1;
+    }
+};
+
+// A table spares each 16 bytes of a pixel that arithmetic.
 template <class T>
 DEVICE void list_patch_rows(const conv_geometry &g, const PixelTile &tile, const Pass<T> &pass, bool marks_own,
                             int *rows) {
-    const tile_axis &down = g.axis[0], &across = g.axis[1];
-    int top = tile.first.y * down.source_step + pass.taps[0].origin,
-        left = tile.first.x * across.source_step + pass.taps[1].origin;
-    auto owned = [](const tile_axis &a, int first) {
-        return first + a.tile < a.tiles * a.tile ? a.tile * a.source_step : a.patch;
-    };
-    int owned_down = marks_own ? owned(down, tile.first.y) : 0, owned_across = owned(across, tile.first.x);
+    PatchPlace place(g, tile, pass.taps, marks_own);
 #pragma unroll 1
-    for (int index = threadIdx.x; index < patch_size(g); index += BLOCK_THREADS) {
-        Pixel p = pixel_at(index, down.patch, down.patch_reciprocal, across.patch, across.patch_reciprocal);
-        uint32_t image = tile.first.image + p.image, y = top + p.y, x = left + p.x,
-                 row = (image * down.source + y) * across.source + x;
-        bool inside = image < g.images && y < down.source && x < across.source;
-        rows[index] = inside ? int(row) | (p.y < owned_down && p.x < owned_across ? OWN_PIXEL : 0) : -1;
-    }
+    for (int index = threadIdx.x; index < patch_size(g); index += BLOCK_THREADS) rows[index] = place.entry(g, index);
 }
 
 DEVICE void list_tile_rows(const conv_geometry &g, const PixelTile &tile, int *rows, int count) {
 #pragma unroll 1
-    for (int index = threadIdx.x; index < count; index += BLOCK_THREADS) rows[index] = tile.row(g, index);
+    for (int index = threadIdx.x; index < count; index += BLOCK_THREADS)
+        rows[index] = tile.row(g, PixelTile::within(g, index));
 }
 
 // A thread's share of a patch: the same 16 bytes of every few pixels.

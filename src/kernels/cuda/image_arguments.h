@@ -57,7 +57,7 @@ typedef struct {
     int32_t kind, variant, transposed;
     draw_origin draws;
     int32_t rows, cols; /* of the image whose pixels the threads take */
-    int32_t lanes;      /* that share a sum: 1 or 8 */
+    int32_t lanes;      /* that share a sum: a power of two */
     int32_t scatters;   /* a thread takes a pixel of the small image, and writes all of its window */
     scalar_pair scalar;
     place in, taps, out;

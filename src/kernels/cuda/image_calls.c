@@ -2,12 +2,7 @@
 #include "kernels/cuda/calls.h"
 
 static epilogue_form form_of(const call_source *from, const op *o) {
-    const value_id used[] = {o->out[0], o->in[3], o->in[CONV_ADDEND], o->in[CONV_NORMALIZED]};
-    for (int i = 0; i < COUNT_OF(used); i++)
-        if (used[i] && (value_in(from, used[i])->type != from->target->narrow ||
-                        value_in(from, used[i])->rows != value_in(from, used[0])->rows))
-            return EPILOGUE_ANY;
-    if (o->out[1] || o->window.pool[0]) return EPILOGUE_ANY;
+    if (!has_plain_results(&from->plan->program, o, from->target) || o->window.pool[0]) return EPILOGUE_ANY;
     if (o->variant == FN_RELU_SLOPE && !o->in[2] && !o->out[CONV_MOMENTS] == !o->in[CONV_COEFFICIENTS])
         return EPILOGUE_BACKWARDS;
     return (o->variant == FN_COPY || o->variant == FN_RELU) && !o->in[CONV_ADDEND] && !o->in[CONV_COEFFICIENTS]
@@ -15,52 +10,58 @@ static epilogue_form form_of(const call_source *from, const op *o) {
                : EPILOGUE_ANY;
 }
 
-void describe_conv(const call_source *from, kernel_call *call) {
-    const op *o = launch_op(from->plan, from->launch);
-    const value *in_result = value_in(from, o->out[CONV_IN_RESULT]);
+static void describe_tiles(const call_source *from, const op *o, kernel_call *call) {
     conv_tiling tiling = tile_conv(&from->plan->program, o, from->target);
-    bool pools = o->window.pool[0];
+    conv_args *args = &call->args.conv;
     call->kernel = kernels_for(from->target)->conv(tiling.shape, o->transposed);
     call->kernel.shared_bytes = tiling.shared_bytes;
     call->blocks = tiling.tiles * tiling.blocks_per_tile;
+    args->geometry = tiling.geometry;
+    args->table_bytes = tiling.table_bytes;
+    args->patch_bytes = tiling.patch_bytes;
+    args->tiles = (int32_t)tiling.tiles;
+    for (int i = 0; i < 2; i++)
+        args->pooled_reciprocals[i] = reciprocal_of(tiling.geometry.axis[i].tile / larger(o->window.pool[i], 1));
+}
+
+void describe_conv(const call_source *from, kernel_call *call) {
+    const op *o = launch_op(from->plan, from->launch);
+    const value *in_result = value_in(from, o->out[CONV_IN_RESULT]);
+    bool pools = o->window.pool[0];
+    call->args.conv = (conv_args){.source = operand_of(from, o->in[0]),
+                                  .weights = operand_of(from, o->in[1]),
+                                  .in_addend = operand_of(from, o->in[CONV_IN_ADDEND]),
+                                  .in_coefficients = address_of(from, o->in[CONV_IN_COEFFICIENTS]),
+                                  .in_result = in_result->readers || in_result->space != SPACE_ARENA
+                                                   ? address_of(from, o->out[CONV_IN_RESULT])
+                                                   : NULL,
+                                  .in_function = o->window.in_function,
+                                  .form = (int32_t)form_of(from, o),
+                                  .function = o->variant,
+                                  .pool = {o->window.pool[0], o->window.pool[1]},
+                                  .scalar = scalars_of(from, o),
+                                  .marks_dead = o->drop.marks_dead,
+                                  .draws = o->drop.origin,
+                                  .drop = scalars_of(from, &(op){.scalar = {o->drop.rate, o->drop.scale}}),
+                                  .bias = address_of(from, o->in[2]),
+                                  .coefficients = address_of(from, o->in[CONV_COEFFICIENTS]),
+                                  .addend = memory_place(from, o->in[CONV_ADDEND]),
+                                  .other = memory_place(from, o->in[3]),
+                                  .normalized = memory_place(from, o->in[CONV_NORMALIZED]),
+                                  .out = memory_place(from, o->out[0]),
+                                  .bare = memory_place(from, o->out[1]),
+                                  .pooled_taps = memory_place(from, pools ? o->out[CONV_MOMENTS] : 0),
+                                  .moments = address_of(from, pools ? 0 : o->out[CONV_MOMENTS])};
+    if (!describe_piped_conv(from, call)) describe_tiles(from, o, call);
     /* Early blocks go wherever there is room, so they would pair up while other multiprocessors get none. */
     if (call->blocks <= from->target->processors)
-        call->kernel.shared_bytes = (int)larger(tiling.shared_bytes, from->target->shared_bytes / 2 + 1024);
-    call->args.conv = (conv_args){
-        .geometry = tiling.geometry,
-        .table_bytes = tiling.table_bytes,
-        .patch_bytes = tiling.patch_bytes,
-        .source = operand_of(from, o->in[0]),
-        .weights = operand_of(from, o->in[1]),
-        .in_addend = operand_of(from, o->in[CONV_IN_ADDEND]),
-        .in_coefficients = address_of(from, o->in[CONV_IN_COEFFICIENTS]),
-        .in_result =
-            in_result->readers || in_result->space != SPACE_ARENA ? address_of(from, o->out[CONV_IN_RESULT]) : NULL,
-        .in_function = o->window.in_function,
-        .form = (int32_t)form_of(from, o),
-        .function = o->variant,
-        .tiles = (int32_t)tiling.tiles,
-        .pooled_reciprocals = {reciprocal_of(tiling.geometry.axis[0].tile / larger(o->window.pool[0], 1)),
-                               reciprocal_of(tiling.geometry.axis[1].tile / larger(o->window.pool[1], 1))},
-        .pool = {o->window.pool[0], o->window.pool[1]},
-        .scalar = scalars_of(from, o),
-        .marks_dead = o->drop.marks_dead,
-        .draws = o->drop.origin,
-        .drop = scalars_of(from, &(op){.scalar = {o->drop.rate, o->drop.scale}}),
-        .bias = address_of(from, o->in[2]),
-        .coefficients = address_of(from, o->in[CONV_COEFFICIENTS]),
-        .addend = memory_place(from, o->in[CONV_ADDEND]),
-        .other = memory_place(from, o->in[3]),
-        .normalized = memory_place(from, o->in[CONV_NORMALIZED]),
-        .out = memory_place(from, o->out[0]),
-        .bare = memory_place(from, o->out[1]),
-        .pooled_taps = memory_place(from, pools ? o->out[CONV_MOMENTS] : 0),
-        .moments = address_of(from, pools ? 0 : o->out[CONV_MOMENTS])};
+        call->kernel.shared_bytes = (int)larger(call->kernel.shared_bytes, from->target->shared_bytes / 2 + 1024);
 }
 
 void describe_conv_gradients(const call_source *from, kernel_call *call) {
     conv_gradients_args *args = &call->args.conv_gradients;
     int count = 0;
+    if (describe_piped_conv_gradients(from, call)) return;
     call->kernel = kernels_for(from->target)->conv_gradients();
     FOR_OPS (o, from->plan, from->launch) {
         conv_tiling tiling = tile_conv_gradient(&from->plan->program, o, from->target);
@@ -85,11 +86,16 @@ void describe_conv_gradients(const call_source *from, kernel_call *call) {
 static void describe_window(const call_source *from, const op *o, kernel_call *call) {
     bool scatters = o->kind == OP_POOL && o->transposed && window_taps(&o->window) <= 16;
     for (const window_axis *a = o->window.axis; a < o->window.axis + 2; a++)
-        scatters &= a->stride == a->kernel && !a->padding && a->large == a->small * a->kernel;
+        scatters &= a->stride == a->kernel && !a->padding && a->small == a->large / a->kernel;
     const value *out = value_in(from, scatters ? o->in[0] : o->out[0]);
-    bool shares = o->kind == OP_POOL && o->variant == POOL_SUM && !o->transposed && o->window.axis[0].kernel >= 4;
+    int64_t groups = out->rows * out->stride / 8;
+    int lanes = 1;
+    if (o->kind == OP_POOL && o->variant == POOL_SUM && !o->transposed && window_taps(&o->window) >= 16)
+        for (lanes = 8; lanes < BLOCK_THREADS && 4L * lanes < window_taps(&o->window) &&
+                        groups * lanes < 512L * from->target->processors;)
+            lanes *= 2;
     call->kernel = kernels_for(from->target)->window();
-    call->blocks = divide_up(out->rows * out->stride / (shares ? 1 : 8), BLOCK_THREADS);
+    call->blocks = divide_up(groups * lanes, BLOCK_THREADS);
     call->args.window = (window_args){.window = o->window,
                                       .kind = (int32_t)o->kind,
                                       .variant = o->variant,
@@ -97,7 +103,7 @@ static void describe_window(const call_source *from, const op *o, kernel_call *c
                                       .draws = op_draws(o),
                                       .rows = (int32_t)out->rows,
                                       .cols = (int32_t)out->cols,
-                                      .lanes = shares ? 8 : 1,
+                                      .lanes = lanes,
                                       .scatters = scatters,
                                       .scalar = scalars_of(from, o->kind == OP_POOL ? o : &(op){.scalar = {1}}),
                                       .in = memory_place(from, o->in[0]),

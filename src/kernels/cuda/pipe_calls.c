@@ -8,7 +8,12 @@ void describe_boxes(const call_source *from, value_id x, int64_t box_rows, box_s
     source->plain =
         (plain_boxes){address_of(from, x), (int32_t)v->rows, (int32_t)(v->cols * (int64_t)wick_type_size(v->type)),
                       (int32_t)value_row_bytes(v), (int32_t)box_rows};
-    if (from->target->has_warpgroups) from->encode_boxes(source);
+    plain_boxes plain = source->plain;
+    if (from->target->has_warpgroups)
+        from->encode_boxes(
+            &(box_shape){
+                plain.data, 1, 2, {plain.data_bytes, plain.rows}, {plain.row_bytes}, {BOX_BYTES, box_rows}, true},
+            source);
 }
 
 /* In cycles. The operands arrive at about 48 bytes a cycle, and only the last tile's epilogue is not hidden. */

@@ -27,10 +27,13 @@ constexpr bool HAS_WARPGROUPS = false;
 #define PRODUCT_OF(type, width) "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." #type "." #type " "
 
 // In units of 16 bytes: the address of step k, the way to the next panel and to the next eight rows; then the swizzle.
-template <bool TRANSPOSED> DEVICE uint64_t describe_panels(const char *panels, int k, int apart = 8192) {
+// A transposed panel may have rows of 64 or 32 bytes, whose pieces are swizzled within each 128.
+template <bool TRANSPOSED, int ROW_BYTES = 128>
+DEVICE uint64_t describe_panels(const char *panels, int k, int apart = 8192) {
+    constexpr uint32_t SWIZZLE = ROW_BYTES == 128 ? 1 : ROW_BYTES == 64 ? 2 : 3;
     uint32_t low =
-        (shared_address(panels) / 16 % (1 << 14) | uint32_t(apart) / 16 << 16) + k * (TRANSPOSED ? 128 : 2) / 16;
-    return low | uint64_t(1024 / 16 | 1 << 30) << 32;
+        (shared_address(panels) / 16 % (1 << 14) | uint32_t(apart) / 16 << 16) + k * (TRANSPOSED ? ROW_BYTES : 2) / 16;
+    return low | uint64_t(8 * ROW_BYTES / 16 | SWIZZLE << 30) << 32;
 }
 
 // Between a thread's writes to shared memory and the barrier after which warpgroups or copies of boxes use them.
@@ -69,8 +72,8 @@ template <int COUNT> DEVICE void discard(float *sums) {
     IN_EITHER_TYPE(FORM, 8, "%0,%1,%2,%3", 4, 5, 6, 7, 8, 9, 10, FOUR(sums, 0))                                 \
     IN_EITHER_TYPE(FORM, 16, "%0,%1,%2,%3,%4,%5,%6,%7", 8, 9, 10, 11, 12, 13, 14, FOUR(sums, 0), FOUR(sums, 4)) \
     IN_EITHER_TYPE(FORM, 32, FIRST_16, 16, 17, 18, 19, 20, 21, 22, SIXTEEN(sums, 0))                            \
-    IN_EITHER_TYPE(FORM, 48, FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23", 24, 25, 26, 27, 28, 29, 30,      \
-                   SIXTEEN(sums, 0), FOUR(sums, 16), FOUR(sums, 20))                                       \
+    IN_EITHER_TYPE(FORM, 48, FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23", 24, 25, 26, 27, 28, 29, 30,           \
+                   SIXTEEN(sums, 0), FOUR(sums, 16), FOUR(sums, 20))                                            \
     IN_EITHER_TYPE(FORM, 64, FIRST_32, 32, 33, 34, 35, 36, 37, 38, THIRTY_TWO(sums, 0))                         \
     IN_EITHER_TYPE(FORM, 72, FIRST_32 ",%32,%33,%34,%35", 36, 37, 38, 39, 40, 41, 42, THIRTY_TWO(sums, 0),      \
                    FOUR(sums, 32))                                                                              \
@@ -94,7 +97,7 @@ DEVICE void multiply_panels(float *sums, const char *a, const char *b, int k, bo
 }
 
 // The same with each warp's 16 rows in registers.
-template <class T, int WIDTH, bool B_TRANSPOSED>
+template <class T, int WIDTH, bool B_TRANSPOSED, int ROW_BYTES = 128>
 DEVICE void multiply_fragment(float *sums, const Fragment &a, const char *b, int k, bool adds = true){
 #define FORM(type, width, registers, n0, n1, n2, n3, n4, n5, n6, ...)                                            \
     WARPGROUP_ASM("{.reg .pred adds; setp.ne.b32 adds, %" #n5                                                    \
@@ -102,7 +105,7 @@ DEVICE void multiply_fragment(float *sums, const Fragment &a, const char *b, int
                                                  ", adds, 1, 1, %" #n6 ";}"                                      \
                   : __VA_ARGS__                                                                                  \
                   : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]),                              \
-                    "l"(describe_panels<B_TRANSPOSED>(b, k)), "r"(int(adds)), "n"(int(B_TRANSPOSED)))
+                    "l"(describe_panels<B_TRANSPOSED, ROW_BYTES>(b, k)), "r"(int(adds)), "n"(int(B_TRANSPOSED)))
     IN_ANY_WIDTH(FORM)
 #undef FORM
 }
@@ -120,6 +123,14 @@ DEVICE void copy_box(char *to, const void *map, int row, int byte, uint64_t *gat
             shared_address(to)),
         "l"(map), "r"(byte), "r"(row), "r"(shared_address(gate))
         : "memory");
+}
+
+// The same with four axes, from the innermost on. The box may begin before the array does.
+DEVICE void copy_box(char *to, const void *map, int4 first, uint64_t *gate) {
+    WARPGROUP_ASM("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], "
+                  "[%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to)),
+                  "l"(map), "r"(first.x), "r"(first.y), "r"(first.z), "r"(first.w), "r"(shared_address(gate))
+                  : "memory");
 }
 
 // From shared memory, in the background. A thread has to wait for its own before it ends.

@@ -10,14 +10,15 @@ template <class T> struct WindowPixel {
     const window_args &args;
     int row, col, image, y, x, lane;
 
-    // Calls visit(y, x, the source's row) over a rectangle of the source, whose lines the lanes share.
+    // Calls visit(y, x, the source's row) over a rectangle of the source, whose pixels the lanes share.
     template <class Visit>
     DEVICE void for_sources(index_range ys, index_range xs, int height, int width, Visit visit) const {
-#pragma unroll 1
-        for (int from_y = ys.first + lane; from_y < ys.end; from_y += args.lanes)
+        int across = max(xs.end - xs.first, 0), count = (ys.end - ys.first) * across;
 #pragma unroll 4
-            for (int from_x = xs.first; from_x < xs.end; from_x++)
-                visit(from_y, from_x, (image * height + from_y) * width + from_x);
+        for (int index = lane; index < count; index += args.lanes) {
+            int below = quotient(index, across), from_y = ys.first + below, from_x = xs.first + index - below * across;
+            visit(from_y, from_x, (image * height + from_y) * width + from_x);
+        }
     }
 
     DEVICE Values pool() const {
@@ -57,19 +58,23 @@ template <class T> struct WindowPixel {
         return result;
     }
 
-    // For windows that tile the large image.
+    // For windows that tile the large image. The last ones also clear what is left over.
     DEVICE void scatter() const {
         const window_axis &down = args.window.axis[0], &across = args.window.axis[1];
-        Values in = read<T, 8>(args.in, row, col), taps = args.taps.data ? read<T, 8>(args.taps, row, col) : in;
+        Values in = read<T, 8>(args.in, row, col), taps = args.taps.data ? read<T, 8>(args.taps, row, col) : Values{};
         int first = (image * down.large + y * down.kernel) * across.large + x * across.kernel;
-        E tap = 0;
+        int height = y + 1 < down.small ? down.kernel : down.large - y * down.kernel,
+            width = x + 1 < across.small ? across.kernel : across.large - x * across.kernel;
         UNROLLED_FOR (int i = 0; i < 8; i++) in[i] *= scalar_of<E>(args.scalar, 0);
 #pragma unroll 1
-        for (int below = 0; below < down.kernel; below++)
+        for (int below = 0; below < height; below++)
 #pragma unroll 2
-            for (int beside = 0; beside < across.kernel; beside++, tap++) {
+            for (int beside = 0; beside < width; beside++) {
+                E tap = below >= down.kernel || beside >= across.kernel ? -2
+                        : args.taps.data                                ? below * across.kernel + beside
+                                                                        : 0;
                 Values out;
-                UNROLLED_FOR (int i = 0; i < 8; i++) out[i] = !args.taps.data || taps[i] == tap ? in[i] : 0;
+                UNROLLED_FOR (int i = 0; i < 8; i++) out[i] = taps[i] == tap ? in[i] : 0;
                 write_row<T, 8>(args.out.data + int64_t(first + below * across.large + beside) * args.out.row_bytes,
                                 args.out.is_narrow, col, out);
             }
@@ -85,13 +90,24 @@ template <class T> struct WindowPixel {
     }
 };
 
+// All threads call it. The first of each `lanes` gets their sum.
+template <class E> DEVICE void add_lanes(Vector<E, 8> &values, int lanes) {
+    __shared__ Vector<E, 8> of_warps[BLOCK_THREADS / 32];
+    UNROLLED_FOR (int i = 0; i < 8; i++) values[i] = sum_across_lanes(values[i], min(log2_of(lanes), 5));
+    if (lanes <= 32) return;
+    if (lane_index() == 0) of_warps[warp_index()] = values;
+    __syncthreads();
+    for (int warp = 1; !(threadIdx.x & (lanes - 1)) && warp < lanes / 32; warp++)
+        UNROLLED_FOR (int i = 0; i < 8; i++) values[i] += of_warps[warp_index() + warp][i];
+}
+
 template <class T>
 __global__ void __launch_bounds__(BLOCK_THREADS) window_kernel(const __grid_constant__ window_args args) {
     begin_kernel(args.run);
     const window_axis *axes = args.window.axis;
     uint32_t height = args.transposed && !args.scatters ? axes[0].large : axes[0].small,
              width = args.transposed && !args.scatters ? axes[1].large : axes[1].small;
-    uint32_t thread = blockIdx.x * BLOCK_THREADS + threadIdx.x, index = args.lanes > 1 ? thread / 8 : thread,
+    uint32_t thread = blockIdx.x * BLOCK_THREADS + threadIdx.x, index = thread >> log2_of(args.lanes),
              groups = (args.cols + 7) / 8;
     uint32_t row = quotient(index, groups), line = quotient(row, width), image = quotient(line, height);
     WindowPixel<T> pixel{args,
@@ -106,8 +122,7 @@ __global__ void __launch_bounds__(BLOCK_THREADS) window_kernel(const __grid_cons
     Reals<T, 8> result = {};
     if (row < args.rows)
         result = args.kind == OP_SHIFT ? pixel.shift() : args.transposed ? pixel.spread() : pixel.pool();
-    if (args.lanes > 1)
-        UNROLLED_FOR (int i = 0; i < 8; i++) result[i] = sum_across_lanes(result[i], 3);
+    if (args.lanes > 1) add_lanes(result, args.lanes);
     UNROLLED_FOR (int i = 0; i < 8; i++) result[i] *= scalar_of<Real<T>>(args.scalar, 0);
     if (row < args.rows && !pixel.lane) write<T>(args.run, args.out, row, pixel.col, args.cols, result);
     stamp(args.run, 3);

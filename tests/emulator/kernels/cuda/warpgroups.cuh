@@ -56,12 +56,18 @@ void multiply_panels(float *sums, const char *a, const char *b, int k, bool adds
     __syncwarp();
 }
 
-template <class T, int WIDTH, bool B_TRANSPOSED>
+inline int swizzled(int offset, int row_bytes) { return offset ^ (offset >> 3 & (row_bytes - 16)); }
+
+template <class T, int WIDTH, bool B_TRANSPOSED, int ROW_BYTES = 128>
 void multiply_fragment(float *sums, const Fragment &a, const char *b, int k, bool adds = true) {
     const lane_words *quad = emulate_exchange(&a, sizeof a) + (threadIdx.x & 28);
     auto left = [&](int row, int at) {
         return part_of<T>(quad[at / 2 % 4][row / 8 % 2 + at / 8 % 2 * 2], at % 2 * 16);
     };
+    auto in_short_rows = [&](int own, int at) {
+        return part_of<T>(*reinterpret_cast<const uint16_t *>(b + swizzled(at * ROW_BYTES + own * 2, ROW_BYTES)), 0);
+    };
+    if (ROW_BYTES < 128) return add_step<WIDTH>(sums, left, in_short_rows, k, adds);
     add_step<WIDTH>(sums, left, in_panels<T>(b, B_TRANSPOSED), k, adds);
 }
 
@@ -70,15 +76,24 @@ inline void send_row(char *to, const char *from, int bytes) { memcpy(to, from, b
 inline void wait_for_rows() {}
 inline void prefetch_map(const void *) {}
 
-inline void copy_box(char *to, const void *map, int first_row, int first_byte, uint64_t *gate) {
+inline void copy_box(char *to, const void *map, int4 first, uint64_t *gate) {
     const auto &from = *static_cast<const emulated_map *>(map);
-    emulate_check((to - shared_memory) % 1024 == 0, "a box is misaligned");
-    for (int row = 0; row < from.box_rows; row++)
-        for (int byte = 0; byte < 128; byte++)
-            to[row * 128 + (byte ^ row % 8 * 16)] = first_row + row < from.rows && first_byte + byte < from.bytes
-                                                        ? from.data[(first_row + row) * from.stride + first_byte + byte]
-                                                        : 0;
-    emulate_arrival(gate, 0, -from.box_rows * 128);
+    emulate_check((to - shared_memory) % (8 * from.swizzle) == 0, "a box is misaligned");
+    auto has = [&](int axis, int place) { return place >= 0 && place < from.sizes[axis]; };
+    int offset = 0;
+    for (int w = first.w; w < first.w + from.box[3]; w++)
+        for (int z = first.z; z < first.z + from.box[2]; z++)
+            for (int y = first.y; y < first.y + from.box[1]; y++)
+                for (int byte = 0, x = first.x * from.element; byte < from.box[0]; byte++, x++)
+                    to[swizzled(offset++, from.swizzle)] =
+                        has(0, x) && has(1, y) && has(2, z) && has(3, w)
+                            ? from.data[x + y * from.strides[0] + z * from.strides[1] + w * from.strides[2]]
+                            : 0;
+    emulate_arrival(gate, 0, -offset);
+}
+
+inline void copy_box(char *to, const void *map, int row, int byte, uint64_t *gate) {
+    copy_box(to, map, int4{byte, row, 0, 0}, gate);
 }
 
 inline void store_matrices(char *row, const Fragment &f) {
