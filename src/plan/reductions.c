@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 /* Putting off a weight gradient keeps its operands alive. */
-enum { DEFERRED_BYTES_LIMIT = 128 << 20 };
+enum { DEFERRED_BYTES_LIMIT = 384 << 20, SPARING_BYTES_LIMIT = 32 << 20 };
 /* One block adds up a loss; beyond this many rows, others first add up parts of it. */
 enum { TALLY_ROWS_LIMIT = 4096 };
 
@@ -58,7 +58,7 @@ static int64_t rows_in_huge_part(const program *p, const op *first, int count, c
         for (const op *o = first; o < first + count; o++)
             blocks += parts_for(value_of(p, o->in[0])->rows, share) *
                       huge_gradient_blocks(value_of(p, o->out[0])->rows, value_of(p, o->out[0])->cols, t);
-        int64_t time = divide_up(blocks, t->processors) * (share + (target_has_pipes(t) ? 600 : 150));
+        int64_t time = divide_up(blocks, t->processors) * (share + 600);
         if (time < least_time) best = share, least_time = time;
     }
     return best;
@@ -226,7 +226,7 @@ static bool reads_deferred(const op *o, const op_list *deferred) {
 /* Gathers reductions into groups, which leaves the row ops between them in unbroken chains. */
 void defer_reductions(program *p, const target *t) {
     op_list old = rewrite_begin(p), deferred = {0};
-    int64_t bytes = 0, limit = t->saves_memory ? DEFERRED_BYTES_LIMIT / 4 : DEFERRED_BYTES_LIMIT;
+    int64_t bytes = 0, limit = t->saves_memory ? SPARING_BYTES_LIMIT : DEFERRED_BYTES_LIMIT;
     FOR_EACH (o, old) {
         bool full = is_reduction(o) && (bytes > limit || deferred.count == MAX_GRADIENT_JOBS);
         if (full || reads_deferred(o, &deferred) ||

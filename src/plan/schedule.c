@@ -44,9 +44,9 @@ static bool suits_a_chain(const program *p, const op *o, const target *t) {
     if (!target_is_gpu(t)) return weights->rows * weights->cols <= CHAIN_WEIGHT_LIMIT;
     /* In float32 a warp takes a quarter of a microsecond for 16 values of the inner size. */
     bool has_few_rows = rows < 4 * (int64_t)t->processors;
-    int64_t warp_steps =
-        divide_up(value_of(p, o->out[0])->cols, STREAM_COLS) * divide_up(value_of(p, o->in[0])->cols, 16);
-    if (has_few_rows && t->narrow == WICK_FLOAT32 && !t->rounds_to_tf32 && warp_steps > 12) return false;
+    int64_t rounds = divide_up(value_of(p, o->out[0])->cols, STREAM_COLS),
+            steps = rounds * divide_up(value_of(p, o->in[0])->cols, 16);
+    if (has_few_rows && t->narrow == WICK_FLOAT32 && !t->rounds_to_tf32 && steps > (rounds > 1 ? 6 : 12)) return false;
     if (chain_may_stream(rows, t) && stream_stages_for(p, o) <= STREAMED_STAGES_LIMIT << !has_few_rows) return true;
     return value_bytes(weights) <= CHAIN_WEIGHT_LIMIT << (rows <= 64 * (int64_t)t->processors);
 }

@@ -135,44 +135,21 @@ template <class Form, bool KEYS> struct AttentionSlopes {
         if (KEYS) {
             if (tiles.least_kept) kept.drop_from(weights);
             tiles.start_sums(value_sums, weights, second_rows);
-            if constexpr (Form::OWNS_HEAD) return add_to_queries(other, head);
+            if constexpr (Form::OWNS_HEAD) return add_to_queries(head);
             Form::template finish<0>(value_sums);
         }
         Form::template finish<0>(sums);
     }
 
-    // Calls visit(address, piece) for this lane's share of the queries' unfinished gradients. They are in float32,
-    // where the same rows' keys and values will get theirs. A piece is one row's part of a square.
-    template <class Visit> DEVICE void for_unfinished(int first_query, int head, Visit visit) const {
-        constexpr int HALF = Form::SIZE * sizeof(T);
-        const place &out = args.key_out;
-        int query = first_query + tiles.warp * 16 + Sums::row_of(0), gap = (args.form.key_heads - 1) * HALF;
-        int within = lane_index() % 4 * 16;
-        UNROLLED_FOR (int i = 0; i < 2; i++) {
-            char *row = out.data + int64_t(tiles.key_row(query + i * 8)) * out.row_bytes +
-                        (tiles.key_col(head, false) * 2 + within);
-            if (query + i * 8 < args.form.queries)
-                UNROLLED_FOR (int n = 0; n < Form::SIZE / 16; n++)
-                    visit(row + n * 64 + (n * 64 + within < HALF ? 0 : gap), n * 2 + i);
-        }
-    }
-
-    // The own keys are the last that their own queries see.
-    DEVICE void add_to_queries(int first_query, int head) {
-        Vector<E, 4> pieces[Form::SIZE / 8] = {};
+    // Where a head is one tile, the own keys are all that its queries see.
+    DEVICE void add_to_queries(int head) {
         tiles.await_stage();
-        if (first) for_unfinished(first_query, head, [&](const char *at, int i) { pieces[i] = load<E, 4>(at); });
         Form::template finish<0>(value_sums);
         Form::template finish<0>(sums);
         __syncthreads();
         Sums query_sums;
         Form::start_transposed_product(query_sums, tiles.own(2), tiles.own(0));
         Form::template finish<0>(query_sums);
-        query_sums.for_tiles([&](int, int n, auto &tile) {
-            UNROLLED_FOR (int i = 0; i < 8; i++) tile[i] = pieces[n * 2 + i / 2 % 2][i % 2 + i / 4 * 2] += tile[i];
-        });
-        if (first_query > first)
-            return for_unfinished(first_query, head, [&](char *at, int i) { store(at, pieces[i]); });
         E factors[2] = {scalar_of<E>(args.scalar, 0), scalar_of<E>(args.scalar, 0)};
         __syncthreads();
         tiles.write(args.out, tiles.query_row(own), head * args.form.size, args.form.queries - own, query_sums, factors,
@@ -274,13 +251,7 @@ template <class Form> DEVICE void attend_head_backwards(const attention_args &ar
     int sample = quotient(blockIdx.x, form.heads), head = blockIdx.x - sample * form.heads;
     const HeadTiles<Form> tiles{args, sample};
     wait_for_previous(args.run);
-#pragma unroll 1
-    for (int first = 0; first < form.keys; first += Form::TILE) {
-        if (int next = first + Form::TILE + threadIdx.x / 2; next < form.keys)
-            tiles.prefetch(args.keys, tiles.key_row(next), tiles.key_col(head, threadIdx.x % 2));
-        AttentionSlopes<Form, true>{args, tiles, first, form.keys}.run_keys(head, 1);
-        __syncthreads();
-    }
+    AttentionSlopes<Form, true>{args, tiles, 0, form.keys}.run_keys(head, 1);
     stamp(args.run, 3);
 }
 

@@ -89,10 +89,6 @@ template <class Form> struct HeadTiles {
                    form.size, rows, existing);
     }
 
-    DEVICE void prefetch(const operand_args &from, int row, int col) const {
-        prefetch_to_cache(static_cast<const char *>(from.data) + (int64_t(row) * from.stride + col) * sizeof(T));
-    }
-
     DEVICE void copy_keys(char *keys, char *values, int key_head, int first, int rows, int end) const {
         copy(keys, args.keys, key_row(first), key_col(key_head, false), rows, end - first);
         copy(values, args.keys, key_row(first), key_col(key_head, true), rows, end - first);

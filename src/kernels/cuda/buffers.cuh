@@ -52,6 +52,21 @@ template <class E> DEVICE Vector<E, 8> read_group(const buffer_args &buffer, con
     return values;
 }
 
+template <class E, int N>
+DEVICE void write_group(const buffer_args &buffer, char *row, int col, int count, const Vector<E, N> &values) {
+    float *floats = reinterpret_cast<float *>(row) + col;
+    if (buffer.type != WICK_FLOAT32) {
+        UNROLLED_FOR (int i = 0; i < N; i++)
+            if (i < count) write_element(row, buffer.type, col + i, values[i]);
+    } else if (buffer.is_aligned && count % 4 == 0) {
+        UNROLLED_FOR (int i = 0; i < N; i += 4)
+            if (i < count) store(floats + i, convert<float>(load<E, 4>(&values[i])));
+    } else {
+        UNROLLED_FOR (int i = 0; i < N; i++)
+            if (i < count) floats[i] = float(values[i]);
+    }
+}
+
 // `index` is the row's among all of the value's.
 DEVICE char *buffer_row(const buffer_args &buffer, uint32_t sample, int index, int cols) {
     int within = buffer.rows_per_sample == 1 ? 0 : index % buffer.rows_per_sample;

@@ -41,14 +41,6 @@ template <class T, class Tile> DEVICE void store_step(const Tile &tile, const ch
                                                             : index / buffer.rows_per_sample,
                               index, step.in_cols);
         if (step.holds_integers) return write_element(to, buffer.type, 0, from.integer(row));
-        Reals<T, 8> values = from.template read<8>(row, col);
-        if (buffer.type == WICK_FLOAT32 && buffer.is_aligned && count >= 8)
-            return store(to + col * sizeof(float), convert<float>(values));
-        UNROLLED_FOR (int i = 0; i < 8; i++) {
-            if (i < count && buffer.type == WICK_FLOAT32)
-                reinterpret_cast<float *>(to)[col + i] = float(values[i]);
-            else if (i < count)
-                write_element(to, buffer.type, col + i, values[i]);
-        }
+        write_group(buffer, to, col, count, from.template read<8>(row, col));
     });
 }

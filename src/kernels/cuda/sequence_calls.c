@@ -17,17 +17,12 @@ static void spread_blocks(kernel_call *call, int waves, const target *t) {
     call->kernel.shared_bytes = (int)larger(call->kernel.shared_bytes, (t->shared_bytes + 1024) / (together + 1));
 }
 
-/* One block for a head computes each score once, not twice, but that takes many heads. Until a query's gradient is
- * complete, it waits in the place of its key's and value's, which causal attention fills later. */
+/* One block for a short head computes each score once, not twice, but that takes many heads. */
 static bool can_own_head(const call_source *from, const op *o) {
     const attention_form *f = &o->attention;
-    int64_t heads = (int64_t)f->samples * f->heads;
-    if (o->kind != OP_ATTENTION_SLOPE || !target_has_pipes(from->target) || f->size > 64 || f->queries != f->keys ||
-        f->heads != f->key_heads || o->in[ATTENTION_LENGTHS])
-        return false;
-    if (f->keys <= 16 * MAX_ATTENTION_WARPS) return 2 * heads > from->target->processors;
-    if (value_in(from, o->out[o->out[1] != 0])->type != from->target->narrow) return false;
-    return f->is_causal && f->size >= 32 && f->size % 16 == 0 && heads >= 2L * from->target->processors;
+    return o->kind == OP_ATTENTION_SLOPE && target_has_pipes(from->target) && f->size <= 64 && f->queries == f->keys &&
+           f->keys <= 16 * MAX_ATTENTION_WARPS && f->heads == f->key_heads && !o->in[ATTENTION_LENGTHS] &&
+           2 * (int64_t)f->samples * f->heads > from->target->processors;
 }
 
 void describe_attention(const call_source *from, kernel_call *call) {

@@ -12,16 +12,7 @@ template <int N>
 static __device__ __noinline__ void write_results(buffer_args buffer, int row, int col, int cols,
                                                   Vector<float, N> values) {
     char *to = buffer_row(buffer, buffer.rows_per_sample == 1 ? row : row / buffer.rows_per_sample, row, cols);
-    if (buffer.type != WICK_FLOAT32) {
-        UNROLLED_FOR (int i = 0; i < N; i++)
-            if (col + i < cols) write_element(to, buffer.type, col + i, values[i]);
-    } else if (buffer.is_aligned && cols % 4 == 0) {
-        UNROLLED_FOR (int i = 0; i < N; i += 4)
-            if (col + i < cols) store(to + (col + i) * sizeof(float), load<float, 4>(&values[i]));
-    } else {
-        UNROLLED_FOR (int i = 0; i < N; i++)
-            if (col + i < cols) reinterpret_cast<float *>(to)[col + i] = values[i];
-    }
+    write_group(buffer, to, col, cols - col, values);
 }
 
 template <class T, int WIDTH, bool TRANSPOSED> struct TallChain {
