@@ -25,6 +25,46 @@ TEST(the_default_precision_is_true_float32) {
     }
 }
 
+/* On a GPU the sizes reach both ways of splitting a float32. The yardstick is a chain of fused multiply-adds. */
+TEST(a_float32_product_is_about_as_exact_as_a_plain_sum) {
+    enum { INNER = 768, CHECKED = 4000 };
+    const int64_t sides[] = {64, on_gpu && !on_emulator ? 1280 : 384};
+    seed_random(5);
+    for (int i = 0; i < COUNT_OF(sides); i++) {
+        int64_t side = sides[i], count = side * INNER;
+        float *x = malloc((size_t)(count + side * side) * sizeof *x), *y = x + count;
+        double *weights = malloc((size_t)count * sizeof *weights), squares = 0, plain_squares = 0;
+        for (int64_t at = 0; at < count; at++) {
+            x[at] = (float)random_below(1 << 24) * 0x1p-23f - 1;
+            weights[at] = (double)random_below(1 << 24) * 0x1p-23 - 1;
+        }
+        char json[200];
+        snprintf(json, sizeof json,
+                 "{\"input\": [%d], \"layers\": [{\"type\": \"dense\", \"units\": %d, \"bias\": false}]}", INNER,
+                 (int)side);
+        wick_model *model = model_of(json, WICK_F32);
+        set_parameter(model, "dense_1.weight", weights, count);
+        OK(wick_predict(model, &(wick_buffer){.data = x, .shape = WICK_SHAPE(side, INNER)}, 1,
+                        &(wick_buffer){.data = y, .shape = WICK_SHAPE(side, side)}, 1, WICK_RAW));
+        for (int check = 0; check < CHECKED; check++) {
+            int64_t row = random_below(side), col = random_below(side);
+            double exact = 0;
+            float plain = 0;
+            for (int k = 0; k < INNER; k++) {
+                exact += x[row * INNER + k] * weights[col * INNER + k];
+                plain = fmaf(x[row * INNER + k], (float)weights[col * INNER + k], plain);
+            }
+            squares += pow(y[row * side + col] - exact, 2);
+            plain_squares += pow(plain - exact, 2);
+        }
+        print_message("%d by %d: %.2f times the error\n", (int)side, (int)side, sqrt(squares / plain_squares));
+        assert_true(sqrt(squares / plain_squares) <= 2);
+        wick_model_free(model);
+        free(weights);
+        free(x);
+    }
+}
+
 TEST(relu_keeps_nan) {
     FOR_PRECISIONS (precision) {
         float y[3];
@@ -231,8 +271,9 @@ TEST(dropout_drops_its_share_and_only_in_training) {
     wick_model_free(model);
 }
 
-RUN_TESTS(T(the_default_precision_is_true_float32), T(relu_keeps_nan), T(activations_are_right_far_from_zero),
-          T(cross_entropy_is_right_on_large_scores), T(raw_inputs_are_scaled_before_any_rounding),
-          T(every_element_type_goes_in_and_out), T(predictions_come_as_probabilities_and_classes),
-          T(initialisers_have_pytorchs_moments), T(orthogonal_weights_are_orthogonal),
-          T(one_seed_gives_the_same_start_on_every_device), T(dropout_drops_its_share_and_only_in_training))
+RUN_TESTS(T(the_default_precision_is_true_float32), T(a_float32_product_is_about_as_exact_as_a_plain_sum),
+          T(relu_keeps_nan), T(activations_are_right_far_from_zero), T(cross_entropy_is_right_on_large_scores),
+          T(raw_inputs_are_scaled_before_any_rounding), T(every_element_type_goes_in_and_out),
+          T(predictions_come_as_probabilities_and_classes), T(initialisers_have_pytorchs_moments),
+          T(orthogonal_weights_are_orthogonal), T(one_seed_gives_the_same_start_on_every_device),
+          T(dropout_drops_its_share_and_only_in_training))

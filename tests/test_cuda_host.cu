@@ -169,11 +169,11 @@ TEST(another_thread_may_keep_waiting_for_the_device) {
     bool used_library = false;
     for (int64_t width : {1024, 16}) {
         wick_model *model = classifier(width);
-        batch b = random_batch(model, 2048, 2, 0);
+        batch b = random_batch(model, 8192, 2, 0);
         wick_data *data = data_of(&b);
         const char *plan = "";
-        if (!status) status = fit_steps(model, data, 200, 1024);
-        if (!status) status = wick_describe_plan(model, 1024, &plan);
+        if (!status) status = fit_steps(model, data, 200, 4096);
+        if (!status) status = wick_describe_plan(model, 4096, &plan);
         used_library |= strstr(plan, "cuBLASLt") != nullptr;
         wick_data_free(data);
         batch_free(b);

@@ -303,7 +303,8 @@ TEST(predictions_and_evaluation_agree_across_pieces) {
 }
 
 RUN_TESTS(T(fit_step_and_three_calls_agree), T(one_seed_gives_the_same_bits_however_it_is_run),
-          T(single_calls_give_the_same_bits_in_and_out_of_rhythm), T(each_epoch_sees_every_sample_once_in_a_new_order), T(fit_counts_from_the_call_or_from_the_start),
-          T(a_zero_setting_is_zero_also_between_replays), T(backward_adds_and_update_clears),
-          T(each_optimizer_moves_its_own_parameters_by_its_own_count), T(a_subgraph_applied_twice_shares_its_weights),
-          T(batch_and_length_may_change_on_every_call), T(predictions_and_evaluation_agree_across_pieces))
+          T(single_calls_give_the_same_bits_in_and_out_of_rhythm), T(each_epoch_sees_every_sample_once_in_a_new_order),
+          T(fit_counts_from_the_call_or_from_the_start), T(a_zero_setting_is_zero_also_between_replays),
+          T(backward_adds_and_update_clears), T(each_optimizer_moves_its_own_parameters_by_its_own_count),
+          T(a_subgraph_applied_twice_shares_its_weights), T(batch_and_length_may_change_on_every_call),
+          T(predictions_and_evaluation_agree_across_pieces))

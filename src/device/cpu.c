@@ -148,20 +148,14 @@ int host_threads(const wick_model_options *options) {
 }
 
 wick_status cpu_open(device **d, const wick_model_options *options) {
-    static const device_calls calls = {cpu_close,
-                                       cpu_allocate,
-                                       cpu_release,
-                                       cpu_fill,
-                                       cpu_upload,
-                                       cpu_download,
-                                       cpu_check_buffer,
-                                       cpu_run,
-                                       cpu_forget,
-                                       cpu_wait,
-cpu_may_have_fault,
-                                       cpu_follow,
-                                       cpu_free_memory,
-                                       {cpu_open_conveyor, cpu_close_conveyor, cpu_claim, cpu_send}};
+    static const device_calls calls = {
+        cpu_close,          cpu_allocate,
+        cpu_release,        cpu_fill,
+        cpu_upload,         cpu_download,
+        cpu_check_buffer,   cpu_run,
+        cpu_forget,         cpu_wait,
+        cpu_may_have_fault, cpu_follow,
+        cpu_free_memory,    {cpu_open_conveyor, cpu_close_conveyor, cpu_claim, cpu_send}};
     cpu_device *cpu = calloc(1, sizeof *cpu);
     int threads = host_threads(options);
     bool wide = options->precision == WICK_F64;

@@ -10,28 +10,20 @@ enum { CHAIN_WEIGHT_LIMIT = 40 << 10, STREAMED_STAGES_LIMIT = 4 };
 /* Below this many multiplications, our own kernels with their epilogues and early launch beat the library. */
 #define LIBRARY_WORK_THRESHOLD ((int64_t)1 << 30)
 
-/* With a short side, the time goes into moving values. Our own kernel then wins where it saves a pass over them: for a
- * bias's gradient, for a function, and for a bias that no chain would add on its way. */
-static bool saves_a_pass(const program *p, const op *o) {
-    const op *next = o + 1;
-    if (o->kind == OP_OUTER) return o->out[1] != 0;
-    if (next == p->ops.items + p->ops.count) return false;
-    if (next->kind == OP_MAP && next->variant != FN_ADD && (next->in[0] == o->out[0] || next->in[1] == o->out[0]))
-        return true;
-    return o->in[2] && (!op_is_row_wise(next) || next->kind == OP_PRODUCT);
+/* Our own kernels with pipes match the library where a side is short, and their epilogues save a pass. In float32,
+ * planes on tensor cores are twice as fast as the library at any size. */
+static bool is_ours_anyway(int64_t rows, int64_t inner, int64_t cols, const target *t) {
+    if (target_has_pipes(t)) return smaller(inner, cols) < 1024 || rows * inner * cols < 4 * LIBRARY_WORK_THRESHOLD;
+    return t->has_warpgroups && t->narrow == WICK_FLOAT32 && !t->rounds_to_tf32;
 }
 
 void choose_library(program *p, const target *t) {
-    /* Planes on tensor cores are twice as fast as the library's float32. */
-    if (t->has_warpgroups && t->narrow == WICK_FLOAT32 && !t->rounds_to_tf32) return;
     FOR_EACH (o, p->ops) {
         if (!t->has_library || op_is_quantized(o) || (o->kind != OP_PRODUCT && o->kind != OP_OUTER)) continue;
         const value *a = value_of(p, o->in[0]), *result = value_of(p, o->out[0]);
         int64_t weights = a->cols * result->cols;
-        if (weights <= CHAIN_WEIGHT_LIMIT || weights * a->rows < LIBRARY_WORK_THRESHOLD * (target_has_pipes(t) ? 4 : 1))
-            continue;
-        bool is_short = target_has_huge_tiles(t) && smaller(a->cols, result->cols) < 1024;
-        o->index = !(is_short && saves_a_pass(p, o)) && t->has_library();
+        if (weights <= CHAIN_WEIGHT_LIMIT || weights * a->rows < LIBRARY_WORK_THRESHOLD) continue;
+        o->index = !is_ours_anyway(a->rows, a->cols, result->cols, t) && t->has_library();
     }
 }
 

@@ -98,7 +98,8 @@ const lane_words *emulate_exchange(const void *mine, size_t bytes) {
 
 void emulate_copy(char *to, const char *from, int bytes, int size) {
     thread *t = &threads[threadIdx.x];
-    emulate_check(((uintptr_t)to | (uintptr_t)from) % (size_t)size == 0 && bytes >= 0 && bytes <= size, "a copy is misaligned");
+    emulate_check(((uintptr_t)to | (uintptr_t)from) % (size_t)size == 0 && bytes >= 0 && bytes <= size,
+                  "a copy is misaligned");
     emulate_check(t->copy_count < MAX_COPIES, "too many copies are pending");
     memset(to, 0xff, (size_t)size);
     t->copies[t->copy_count++] = (pending_copy){to, from, bytes, size, t->groups};

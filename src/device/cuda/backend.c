@@ -166,20 +166,14 @@ static wick_status set_up(cuda_device *d, const wick_model_options *options) {
 }
 
 wick_status cuda_open(device **result, int ordinal, const wick_model_options *options) {
-    static const device_calls calls = {cuda_close,
-                                       cuda_allocate,
-                                       cuda_release,
-                                       cuda_fill,
-                                       cuda_upload,
-                                       cuda_download,
-                                       cuda_check_buffer,
-                                       cuda_run,
-                                       cuda_forget,
-                                       cuda_wait,
-cuda_may_have_fault,
-                                       cuda_follow,
-                                       cuda_free_memory,
-                                       {cuda_open_conveyor, cuda_close_conveyor, cuda_claim, cuda_send}};
+    static const device_calls calls = {
+        cuda_close,          cuda_allocate,
+        cuda_release,        cuda_fill,
+        cuda_upload,         cuda_download,
+        cuda_check_buffer,   cuda_run,
+        cuda_forget,         cuda_wait,
+        cuda_may_have_fault, cuda_follow,
+        cuda_free_memory,    {cuda_open_conveyor, cuda_close_conveyor, cuda_claim, cuda_send}};
     gpu shared;
     if (ordinal < 0) TRY(choose_gpu(&ordinal));
     TRY(gpu_acquire(ordinal, &shared));

@@ -224,6 +224,8 @@ static wick_status replay_in_graphs(cuda_device *d, const plan *pl, const run_co
 
 wick_status replay_steps(cuda_device *d, const plan *pl, const run_context *run, int64_t steps, int64_t *done) {
     if (!can_replay(d, pl)) return WICK_OK;
+    /* A lone op has such short arguments that it starts sooner without a graph. */
+    if (steps == 1 && pl->program.ops.count == 1) return WICK_OK;
     if (steps == 1) return replay_in_graphs(d, pl, run, 1, 1, done);
     int size = (int)larger(1, smaller(NODES_PER_GRAPH / pl->launches.count, MAX_STEPS_PER_GRAPH));
     for (; size * pl->launches.count >= WORTH_A_GRAPH; size = size > 1 ? (int)divide_up(size, SIZE_RATIO) : 0)

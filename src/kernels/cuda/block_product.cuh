@@ -66,11 +66,9 @@ template <class T, tile_size SIZE, bool A_TRANSPOSED, bool B_TRANSPOSED, bool LO
                           BY_WARPGROUPS = BY_PLANES || (IS_HUGE && IS_INT8);
     static constexpr int HEIGHT = TILE_HEIGHT(SIZE), WIDTH = TILE_WIDTH(SIZE),
                          STEP = (IS_HUGE ? 128 : 8192 / HEIGHT) / sizeof(T);
-    static constexpr int STAGES =
-        SIZE == TILE_SMALL ? (LOADS || sizeof(T) == 2 ? MAX_LOADED_INNER / STEP : 6) // so that two blocks fit
-
-        : SIZE == TILE_WIDE || BY_WARPGROUPS ? 3
-                                             : 4;
+    // Two small blocks fit on a multiprocessor, unless they load a wide input.
+    static constexpr int SMALL_STAGES = LOADS || sizeof(T) == 2 ? MAX_LOADED_INNER / STEP : 6;
+    static constexpr int STAGES = SIZE == TILE_SMALL ? SMALL_STAGES : SIZE == TILE_WIDE || BY_WARPGROUPS ? 3 : 4;
     // A warp's tiles of 16 by 16.
     static constexpr int DOWN = BY_WARPGROUPS        ? 1
                                 : IS_HUGE            ? 4

@@ -277,10 +277,9 @@ static chain_kind kind_of_chain(const call_source *from) {
         has_products |= o->kind == OP_PRODUCT;
         is_basic &= is_basic_op(&from->plan->program, o);
     }
-    /* A few blocks without products gain from its short arguments. */
-    is_basic &= has_products || op_rows(&from->plan->program, launch_op(from->plan, from->launch)) <=
-                                    (int64_t)from->launch->tile_rows * from->target->processors;
-    return !from->launch->slot_count ? CHAIN_IN_MEMORY : is_basic ? CHAIN_OF_BASIC_STEPS : CHAIN_OF_ANY_STEPS;
+    return !from->launch->slot_count  ? CHAIN_IN_MEMORY
+           : has_products && is_basic ? CHAIN_OF_BASIC_STEPS
+                                      : CHAIN_OF_ANY_STEPS;
 }
 
 /* Products that do not need each other run side by side, on different warps. */

@@ -59,10 +59,10 @@ DEVICE void copy_async(char *to, const char *from, int bytes) {
 // The same for all of 4, 8 or 16 bytes or none of them, in fewer instructions.
 template <int BYTES> DEVICE void copy_or_clear(char *to, const char *from, bool exists) {
 #if __CUDA_ARCH__ >= 800
-#define COPY(cache)                                                                                             \
-    asm volatile("{.reg .pred clears; setp.eq.b32 clears, %3, 0; cp.async." cache                               \
-                 ".shared.global [%0], [%1], %2, clears;}" ::"r"(shared_address(to)),                           \
-                 "l"(from), "n"(BYTES), "r"(int(exists))                                                        \
+#define COPY(cache)                                                                   \
+    asm volatile("{.reg .pred clears; setp.eq.b32 clears, %3, 0; cp.async." cache     \
+                 ".shared.global [%0], [%1], %2, clears;}" ::"r"(shared_address(to)), \
+                 "l"(from), "n"(BYTES), "r"(int(exists))                              \
                  : "memory")
     if constexpr (BYTES == 16)
         COPY("cg");
