@@ -218,8 +218,9 @@ static bool is_early_op(const layout *c, const op *o) {
 static void hoist_early_ops(layout *c, int tile_rows, const target *t) {
     const op *first = c->program->ops.items + c->first_op, *end = first + c->op_count;
     for (const op *o = first; o < end; o++) {
-        if (!is_early_op(c, o)) continue;
-        int at = find_slot(c, o->out[0]), first_use = c->first_use[at];
+        int at = find_slot(c, o->out[0]);
+        if (at < 0 || !is_early_op(c, o)) continue;
+        int first_use = c->first_use[at];
         c->first_use[at] = -1;
         c->slots[at].early = fits_in(c, tile_rows, t->shared_bytes);
         if (!c->slots[at].early) c->first_use[at] = first_use;

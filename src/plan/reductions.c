@@ -51,7 +51,7 @@ static int64_t parts_for(int64_t rows, int64_t share) { return rows <= 1024 ? 1 
 /* Huge blocks have a multiprocessor each, so what counts is how many rounds of them there are. A block's start and its
  * part of the result cost as much as some hundred rows. */
 static int64_t rows_in_huge_part(const program *p, const op *first, int count, const target *t) {
-    int64_t most_rows = 0, best = 0, least_time = INT64_MAX;
+    int64_t most_rows = 0, best = INT32_MAX, least_time = INT64_MAX;
     for (const op *o = first; o < first + count; o++) most_rows = larger(most_rows, value_of(p, o->in[0])->rows);
     for (int parts = 1; parts <= t->processors; parts++) {
         int64_t share = larger(256, most_rows / parts), blocks = 0;
