@@ -147,6 +147,7 @@ static bool is_own_gradient(const op *o) {
 
 /* Its parts then cost no launch of their own. */
 static bool is_added_to_another(const program *p, value_id x) {
+    if (!value_of(p, x)->readers) return false;
     const op *reader = &p->ops.items[value_of(p, x)->last_reader];
     return reader->kind == OP_COLLECT && reader->in[1];
 }
@@ -156,9 +157,10 @@ static void split_gradients(program *p, op *first, int count, const target *t) {
     for (op *o = first; o < first + count; o++) {
         int64_t rows = value_of(p, o->in[0])->rows;
         if (!readers_add_parts(p, o->out[0]) || !readers_add_parts(p, o->out[1])) continue;
+        /* Decided first, as storing in place replaces the outputs. */
+        int64_t parts = is_added_to_another(p, o->out[0]) ? larger(1, rows / share) : parts_for(rows, share);
         for (int i = 0; i < 2 && o->out[i]; i++) {
-            value_of(p, o->out[i])->parts =
-                is_added_to_another(p, o->out[0]) ? larger(1, rows / share) : parts_for(rows, share);
+            value_of(p, o->out[i])->parts = parts;
             if (t->fuse) store_in_place(p, o, i);
         }
     }
