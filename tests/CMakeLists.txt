@@ -28,11 +28,20 @@ foreach(name ${suites})
   target_link_libraries(test_${name} PRIVATE test_support wick)
   wick_add_test(${name} cpu test_${name} cpu)
   wick_add_test(${name} gpu test_${name} cuda)
-  if(TARGET wick_emulated)
+  if(TARGET wick_emulated AND NOT name STREQUAL layers)
     wick_add_test(${name} emulated test_${name} cuda)
     set_tests_properties(${name}.emulated PROPERTIES ENVIRONMENT LD_LIBRARY_PATH=$<TARGET_FILE_DIR:wick_emulated>)
   endif()
 endforeach()
+
+# The emulator is slow on the layers' rows, so four tests share them.
+if(TARGET wick_emulated)
+  foreach(share RANGE 1 4)
+    wick_add_test(layers_${share} emulated test_layers cuda)
+    set_tests_properties(layers_${share}.emulated PROPERTIES
+      ENVIRONMENT "LD_LIBRARY_PATH=$<TARGET_FILE_DIR:wick_emulated>;WICK_TEST_SHARE=${share}/4")
+  endforeach()
+endif()
 
 # The CPU's other sets of vector instructions, each on a third of the rows.
 foreach(vectors_and_share "avx2;1" "plain;2")
