@@ -22,7 +22,6 @@ static void run_command(const command *chosen, invocation *given, int argc, char
                                            {"precision", .precision = &given->model.precision},
                                            {"seed", .number = &given->model.seed},
                                            {"threads", .count = &given->threads},
-
                                            {"json", .flag = &given->json}};
     option *end = options;
     while (end->name) end++;

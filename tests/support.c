@@ -103,6 +103,13 @@ numbers all_weights(wick_model *model) { return move_all(model, wick_read_parame
 numbers all_gradients(wick_model *model) { return move_all(model, wick_read_gradient, room_for_all(model)); }
 void set_all_weights(wick_model *model, numbers weights) { move_all(model, wick_write_parameter, weights); }
 
+numbers change_since(wick_model *model, numbers before) {
+    numbers change = all_weights(model);
+    for (int64_t i = 0; i < change.count; i++) change.at[i] -= before.at[i];
+    free(before.at);
+    return change;
+}
+
 void set_parameter(wick_model *model, const char *name, const double *values, int64_t count) {
     OK(wick_write_parameter(model, &(wick_buffer){name, values, WICK_SHAPE(count), .type = WICK_FLOAT64}));
 }

@@ -83,6 +83,8 @@ typedef struct {
 numbers all_weights(wick_model *model);
 numbers all_gradients(wick_model *model);
 void set_all_weights(wick_model *model, numbers weights);
+/* The weights less `before`, which it frees. */
+numbers change_since(wick_model *model, numbers before);
 void set_parameter(wick_model *model, const char *name, const double *values, int64_t count);
 /* Whether two lists hold the same bits. Frees both. */
 bool same_and_free(numbers a, numbers b);

@@ -16,10 +16,8 @@ static numbers change_in(const char *description, wick_model_options options, in
     numbers before = all_weights(model);
     OK(wick_set_optimizer(model, NULL, wick_sgd(0.05, 0)));
     OK(fit_steps(model, data, 1, samples));
-    numbers change = all_weights(model);
-    for (int64_t i = 0; i < change.count; i++) change.at[i] -= before.at[i];
+    numbers change = change_since(model, before);
     change.at[change.count++] = last_loss(model);
-    free(before.at);
     wick_data_free(data);
     batch_free(b);
     wick_model_free(model);
@@ -45,7 +43,8 @@ static void check_fusion(const char *description, int64_t samples, const char *l
     check_fusion_in(WICK_BF16, description, samples, launch);
 }
 
-#define RELU_LAYER(units) "{\"type\": \"dense\", \"units\": " #units "}, {\"type\": \"relu\"},"
+#define LAYER(units, function) "{\"type\": \"dense\", \"units\": " #units "}, {\"type\": \"" #function "\"},"
+#define RELU_LAYER(units) LAYER(units, relu)
 #define REGRESSION(input, layers, last) \
     "{\"input\": " input ", \"layers\": [" layers "{\"type\": \"dense\", " last "}], \"loss\": \"mse\"}"
 
@@ -71,8 +70,6 @@ TEST(a_narrow_network_skips_a_step_that_is_not_finite) {
     batch_free(b);
     wick_model_free(model);
 }
-
-#define LAYER(units, function) "{\"type\": \"dense\", \"units\": " #units "}, {\"type\": \"" #function "\"},"
 
 static const char *const tall_networks[] = {
     REGRESSION("[32]", RELU_LAYER(128) RELU_LAYER(96) RELU_LAYER(80) RELU_LAYER(70), "\"units\": 4"),

@@ -21,9 +21,7 @@ static numbers change_in(const char *description, wick_model_options options) {
     numbers before = all_weights(model);
     OK(wick_set_optimizer(model, NULL, wick_sgd(1, 0)));
     OK(wick_step(model, b.arrays, b.count));
-    numbers change = all_weights(model);
-    for (int64_t i = 0; i < change.count; i++) change.at[i] -= before.at[i];
-    free(before.at);
+    numbers change = change_since(model, before);
     batch_free(b);
     wick_model_free(model);
     return change;
